@@ -1,0 +1,1 @@
+"""Hydra config files, installed as safetrain.configs."""

@@ -1,0 +1,2 @@
+# Encoder, 110M parameters.
+name: google-bert/bert-base-uncased

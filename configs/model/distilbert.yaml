@@ -1,0 +1,2 @@
+# Encoder, 67M parameters.
+name: distilbert/distilbert-base-uncased

@@ -1,0 +1,2 @@
+# Decoder, 124M parameters.
+name: openai-community/gpt2

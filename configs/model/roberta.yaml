@@ -1,0 +1,2 @@
+# Encoder, 125M parameters.
+name: FacebookAI/roberta-base

@@ -1,0 +1,1 @@
+"""Hydra composition and the typed schema. No DictConfig leaves this package."""

@@ -1,0 +1,147 @@
+"""Hydra's composition: defaults, then presets, then a config file, then the command line."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from safetrain.config.keys import defaults
+from safetrain.config.overrides import exists, quoted, rewrite
+from safetrain.config.schema import SHORTHANDS
+from safetrain.findings import usage_error
+
+_BUNDLED = Path(str(files("safetrain.configs")))
+_PRIMARY = "config"
+_PRESET_GROUPS = ("model", "data")
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """Hydra's --config-dir and --config-name."""
+
+    folder: Path | None = None
+    name: str | None = None
+
+
+def presets(group: str) -> list[str]:
+    return sorted(path.stem for path in (_BUNDLED / group).glob("*.yaml"))
+
+
+def compose(arguments: Sequence[str], file: ConfigFile, resolve: bool = True) -> Tree:
+    """Every setting as plain containers, not yet validated."""
+    structural = [argument for argument in arguments if _is_structural(argument, file)]
+    values = [rewrite(argument) for argument in arguments if argument not in structural]
+    OmegaConf.register_new_resolver("bundled", lambda name: str(_BUNDLED / name), replace=True)
+    with _as_usage_errors():
+        with _hydra(_BUNDLED):
+            typed = _layer(_PRIMARY, values)
+        stated = [_file_layer(file, structural), typed]
+        chosen, names = _preset_layers(_merged([defaults(), *stated]), file)
+        return _merged([defaults(), *chosen, *stated, names], resolve)
+
+
+def show_hydra(flag: str, topic: str, file: ConfigFile) -> None:
+    """Let Hydra print its own `--info TOPIC` or `--cfg hydra`."""
+    root, name, overrides = _primary(file)
+    with _as_usage_errors(), _hydra(root):
+        engine = GlobalHydra.instance().hydra
+        assert engine is not None
+        if flag == "info":
+            engine.show_info(topic, name, overrides)
+        else:
+            engine.show_cfg(name, overrides, topic, package=None)
+
+
+def _is_structural(argument: str, file: ConfigFile) -> bool:
+    """Whether an argument is for Hydra itself, or picks from one of the user's own config groups."""
+    name = argument.partition("=")[0].lstrip("+")
+    if name.startswith(("hydra.", "hydra/", "~")):
+        return True
+    own_group = file.folder is not None and name != "" and exists(str(file.folder / name))
+    return own_group and "=" in argument and name not in SHORTHANDS
+
+
+def _primary(file: ConfigFile) -> tuple[Path, str, list[str]]:
+    """The folder and name of the primary config, and the override that puts the other folder on the search path."""
+    if file.folder is None and file.name is None:
+        return _BUNDLED, _PRIMARY, []
+    folder = (file.folder or Path()).resolve()
+    if not folder.is_dir():
+        raise usage_error(f"the config folder {file.folder} does not exist", "check --config-dir")
+    root, other = (folder, _BUNDLED) if file.name else (_BUNDLED, folder)
+    return root, file.name or _PRIMARY, [f"hydra.searchpath=[{quoted(f'file://{other}')}]"]
+
+
+def _file_layer(file: ConfigFile, structural: list[str]) -> Tree:
+    root, name, overrides = _primary(file)
+    if not overrides and not structural:
+        return {}
+    with _hydra(root):
+        return _layer(name, [*overrides, *structural])
+
+
+def _preset_layers(stated: Tree, file: ConfigFile) -> tuple[list[Tree], Tree]:
+    """The presets that `model` and `data` name, and the real names that they stand for.
+
+    They are loaded after the overrides are known because one key takes presets, paths and hub ids alike.
+    """
+    layers, names = [], {}
+    for group in _PRESET_GROUPS:
+        key = SHORTHANDS[group]
+        name = stated[group].get(key)
+        if not isinstance(name, str) or exists(name):
+            continue
+        root = next((r for r in (file.folder, _BUNDLED) if r and exists(str(r / group / f"{name}.yaml"))), None)
+        if root is None:
+            continue
+        with _hydra(root.resolve()):
+            layers.append(_layer(f"{group}/{name}", []))
+        if key not in layers[-1].get(group, {}):
+            raise usage_error(f"the preset {group}/{name}.yaml does not set {group}.{key}", f"add a `{key}:` line")
+        names[group] = {key: layers[-1][group][key]}
+    return layers, names
+
+
+def _layer(name: str, overrides: list[str]) -> Tree:
+    tree = cast(Tree, OmegaConf.to_container(hydra.compose(name, overrides)))
+    for section, default in defaults().items():
+        if isinstance(default, dict) and not isinstance(tree.get(section, {}), dict):
+            if section not in SHORTHANDS:
+                raise usage_error(f"{section} is a group of settings", f"put its keys under `{section}:`")
+            tree[section] = {SHORTHANDS[section]: tree[section]}
+    return tree
+
+
+def _merged(layers: list[Tree], resolve: bool = False) -> Tree:
+    return cast(Tree, OmegaConf.to_container(OmegaConf.merge(*layers), resolve=resolve))
+
+
+@contextmanager
+def _hydra(root: Path) -> Iterator[None]:
+    with hydra.initialize_config_dir(str(root), job_name="safetrain", version_base="1.3"):
+        yield
+
+
+@contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        # The rest of Hydra's message is its search path or a link to its grammar.
+        message = " ".join(str(error).strip().split("\n\n")[0].split("\nSee https")[0].split())
+        if typed := getattr(error, "override", None):
+            message = f"{typed.lstrip('+')} cannot be parsed: {message}"
+        elif message.startswith("Ambiguous value"):
+            message = message.split(" 1. ")[0].replace("++", "") + "; one value is expected"
+        raise usage_error(message, "correct the setting; `safetrain --help` shows the forms") from None

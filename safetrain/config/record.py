@@ -1,0 +1,35 @@
+"""A config as a run records it: its YAML, and the settings that identify its result."""
+
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from safetrain.config.overrides import literal
+from safetrain.config.schema import Config
+
+# These change how long a run is, where it runs or what it reports, but not what a step computes.
+# Data files count by their contents, so their paths are here too.
+_INCIDENTAL: dict[str, Any] = {
+    "data": {"cache_dir", "path", "validation", "test", "target_file", "validation_target_file"},
+    "checks": {"allow", "fail_on", "dry_run", "max_bad_fraction"},
+    "train": {"epochs", "max_steps", "micro_batch_tokens", "gradient_checkpointing"},
+    **dict.fromkeys(("eval", "generate", "strategy", "device", "nproc", "output_dir"), True),
+}
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """Defaults are left out, so that a release which adds a setting does not rename anybody's run folder."""
+    return {key: value for key, value in config.model_dump(exclude=_INCIDENTAL, exclude_defaults=True).items() if value}
+
+
+def to_yaml(config: Config) -> str:
+    """YAML that composes to the same config."""
+    return OmegaConf.to_yaml(_escaped(config.model_dump()))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return literal(value) if isinstance(value, str) else value

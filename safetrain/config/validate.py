@@ -1,0 +1,73 @@
+"""From composed containers to a typed Config, or a message for each wrong setting."""
+
+import codecs
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from safetrain.config.keys import REQUIRED, keys, unknown_key
+from safetrain.config.schema import Config
+from safetrain.findings import SafetrainError, usage_error
+from safetrain.findings.codes import codes
+from safetrain.findings.text import nearest
+
+_NEEDED = {
+    ("model", "name"): "add model= with a preset such as roberta, a hub id or a folder",
+    ("data", "path"): "add data= with a file or a folder, or try data=demo",
+}
+
+
+def validate(tree: dict[str, Any]) -> Config:
+    problems = [
+        usage_error(f"no {section} is given", fix)
+        for (section, name), fix in _NEEDED.items()
+        if tree[section].get(name) in (REQUIRED, None, "")
+    ]
+    if not problems:
+        try:
+            config = Config.model_validate(tree)
+        except ValidationError as error:
+            problems = list(_explain(error))
+        else:
+            problems = [*_check_waivers(config), *_check_reading(config)]
+    if problems:
+        raise SafetrainError.of(*(finding for problem in problems for finding in problem.report.findings))
+    return config
+
+
+def _explain(error: ValidationError) -> Iterator[SafetrainError]:
+    # A union fails once for each of its members, and the user should hear of it once.
+    wanted: dict[str, tuple[Any, list[str]]] = {}
+    for detail in error.errors():
+        path = [str(part) for part in detail["loc"]]
+        if detail["type"] == "extra_forbidden":
+            yield unknown_key(".".join(path))
+            continue
+        name = path[0] if path[0] in keys() else ".".join(path[:2])
+        wanted.setdefault(name, (detail["input"], []))[1].append(detail["msg"].removeprefix("Input should be "))
+    for name, (value, forms) in wanted.items():
+        yield usage_error(f"{name} cannot be {value!r}", f"it should be {', or '.join(dict.fromkeys(forms))}")
+
+
+def _check_waivers(config: Config) -> Iterator[SafetrainError]:
+    for name in config.checks.allow:
+        if name not in codes():
+            guess = nearest(name, codes())
+            fix = f"did you mean {guess}?" if guess else "`safetrain explain` lists the codes"
+            yield usage_error(f"checks.allow names {name}, which is not a finding code", fix)
+        elif not codes()[name].waivable:
+            yield usage_error(f"{name} cannot be waived: the run could not go on correctly", codes()[name].remedy)
+
+
+def _check_reading(config: Config) -> Iterator[SafetrainError]:
+    data = config.data
+    if data.delimiter is not None and len(data.delimiter) != 1 and data.delimiter not in ("tab", "\\t"):
+        yield usage_error(f"data.delimiter cannot be {data.delimiter!r}", "give one character, or tab")
+    if data.quote is not None and len(data.quote) != 1 and data.quote != "none":
+        yield usage_error(f"data.quote cannot be {data.quote!r}", "give one character, or none")
+    if data.encoding is not None:
+        try:
+            codecs.lookup(data.encoding)
+        except LookupError:
+            yield usage_error(f"{data.encoding} is not an encoding", "try data.encoding=utf-8 or data.encoding=cp1252")

@@ -1,0 +1,72 @@
+"""Findings and users' values as terminal text."""
+
+import difflib
+import shlex
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from safetrain.findings.finding import Example, Finding
+
+_SHOWN_EXAMPLES = 3
+_REORDERING = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str) -> str:
+    """Spell out whatever would move the cursor, start an escape sequence or reorder the line."""
+    return "".join(
+        ascii(char)[1:-1] if char in _REORDERING or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") else char
+        for char in text
+    )
+
+
+def shorten(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def counted(count: int, singular: str, plural: str | None = None) -> str:
+    """`counted(2, "row has", "rows have")` is "2 rows have"."""
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    names = [shorten(str(item)) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def override(key: str, value: object) -> str:
+    """A setting that can be pasted into a shell, whatever the value holds."""
+    return f"{key}={shlex.quote(str(value))}"
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def describe_error(error: BaseException) -> str:
+    """Another library's exception on one line."""
+    return shorten(f"{type(error).__name__}: {' '.join(str(error).split())}", 400)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {listed(ranks)}"
+
+
+def render(finding: Finding) -> str:
+    """A finding in the form of a compiler error: headline, places, reason, remedy."""
+    headline = f"{finding.severity}[{finding.code}]: {finding.message}"
+    lines = [headline + (f" (on {name_ranks(finding.ranks)})" if finding.ranks else "")]
+    shown = finding.examples[:_SHOWN_EXAMPLES]
+    lines += [f"  {_place(example)}   {example.detail}".rstrip() for example in shown]
+    if shown and finding.count > len(shown):
+        lines[-1] += f"   (and {counted(finding.count - len(shown), 'more row')})"
+    lines += [f"  {label}: {text}" for label, text in (("why", finding.why), ("fix", finding.fix)) if text]
+    return "\n".join(printable(line) for line in lines)
+
+
+def _place(example: Example) -> str:
+    source = example.file or example.split or ""
+    if example.line is not None:
+        return f"{source}:{example.line}"
+    return source if example.row is None else f"{source} row {example.row}".lstrip()
