@@ -1,0 +1,1 @@
+"""Files become Arrow rows that remember where they came from."""

@@ -1,0 +1,118 @@
+"""Cells of whatever type a file held, as the Arrow type that their role needs. Nothing is converted lossily."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from safetrain.data.columns import Kind
+from safetrain.data.source import Cells
+from safetrain.findings.text import shorten
+
+TEXT = pa.large_string()
+INTEGERS = pa.large_list(pa.int64())
+
+
+class _WrongCellError(ValueError):
+    pass
+
+
+def convert(cells: Cells, kind: Kind) -> tuple[pa.Array, dict[int, str]]:
+    """The array, in which wrong cells are null, and what is wrong at each of those positions."""
+    if not isinstance(cells, list):
+        if (sound := _cast_if_sound(cells, kind)) is not None:
+            return sound, {}
+        cells = cells.to_pylist()
+    values: list[Any] = []
+    problems = {}
+    for position, cell in enumerate(cells):
+        try:
+            values.append(_CONVERTERS[kind](cell))
+        except _WrongCellError as error:
+            values.append(None)
+            problems[position] = str(error)
+    return pa.array(values, INTEGERS if kind == "integers" else TEXT), problems
+
+
+def _cast_if_sound(array: pa.Array, kind: Kind) -> pa.Array | None:
+    """The quick way, for typed columns with nothing wrong in them."""
+    types = pa.types
+    if array.null_count:
+        return None
+    if kind == "integers":
+        is_list = types.is_list(array.type) or types.is_large_list(array.type) or types.is_fixed_size_list(array.type)
+        if is_list and types.is_integer(array.type.value_type) and array.type.value_type != pa.uint64():
+            filled = pc.min(pc.list_value_length(array)).as_py() > 0 and not array.flatten().null_count
+            return array.cast(INTEGERS) if filled else None
+    elif kind == "class" and types.is_integer(array.type):
+        return array.cast(TEXT)
+    return None
+
+
+def _any_text(cell: Any) -> str:
+    if cell is None:
+        return ""
+    if isinstance(cell, int) and not isinstance(cell, bool):
+        return str(cell)
+    if not isinstance(cell, str):
+        raise _WrongCellError(f"holds {_shown(cell)}, which is not text")
+    if not cell.isascii():
+        try:
+            cell.encode()
+        except UnicodeEncodeError:
+            raise _WrongCellError("holds half of a surrogate pair, which is not valid Unicode") from None
+    return cell
+
+
+def _text(cell: Any) -> str:
+    if not (text := _any_text(cell)).strip():
+        raise _WrongCellError("is empty")
+    return text
+
+
+def _class(cell: Any) -> str:
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float):
+        if not math.isfinite(cell):
+            raise _WrongCellError(f"is {cell}")
+        # One missing value is enough for pandas to write every class id as a float.
+        return str(int(cell)) if cell.is_integer() else str(cell)
+    if isinstance(cell, list | dict):
+        raise _WrongCellError(f"holds {_shown(cell)}, which is not one class")
+    return _text(cell)
+
+
+def _integers(cell: Any) -> Any:
+    if cell is None or cell == []:
+        raise _WrongCellError("is empty")
+    if not isinstance(cell, list):
+        raise _WrongCellError(f"holds {_shown(cell)}, which is not a list of integers")
+    if set(map(type, cell)) != {int}:
+        for item in cell:
+            if not isinstance(item, int) and not (isinstance(item, float) and item.is_integer()):
+                raise _WrongCellError(f"holds {_shown(item)}, which is not an integer")
+        cell = [int(item) for item in cell]
+    if min(cell) < -(2**63) or max(cell) >= 2**63:
+        raise _WrongCellError("holds an integer that does not fit in 64 bits")
+    return cell
+
+
+def _absent(cell: Any) -> None:
+    if cell is not None:
+        raise _WrongCellError("is here, but not in the first rows of the file")
+
+
+def _shown(cell: Any) -> str:
+    return shorten(repr(cell), 40)
+
+
+_CONVERTERS: dict[Kind, Callable[[Any], Any]] = {
+    "text": _text,
+    "any text": _any_text,
+    "class": _class,
+    "integers": _integers,
+    "absent": _absent,
+}

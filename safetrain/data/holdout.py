@@ -1,0 +1,57 @@
+"""Holding out validation rows: stratified by class, with equal rows kept on one side."""
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from safetrain.config.schema import DataConfig
+from safetrain.data.rows import Ints, Mask, Rows
+
+_AUTO_FRACTION = 0.1
+_AUTO_MOST = 5000
+
+
+def hold_out(rows: Rows, data: DataConfig) -> dict[str, Rows]:
+    """The train split, and a validation split if there are rows enough. Only `data.split_seed` seeds it."""
+    fraction = data.validation_fraction
+    share = min(_AUTO_FRACTION, _AUTO_MOST / max(len(rows), 1)) if fraction == "auto" else fraction
+    if not share or not len(rows):
+        return {"train": rows}
+    inputs: list[str] = [name for name in ("text", "text_pair", "input_ids") if name in rows.columns]
+    groups = _codes(rows, ["group"] if "group" in rows.columns else inputs)
+    strata = _codes(rows, ["label"]) if "label" in rows.columns else np.zeros(len(rows), np.int64)
+    most = _AUTO_MOST if fraction == "auto" else len(rows)
+    held = _choose(groups, strata, share, most, np.random.default_rng(data.split_seed))
+    if not held.any():
+        return {"train": rows}
+    return {"train": rows.select(~held), "validation": rows.select(held, "validation")}
+
+
+def _choose(groups: Ints, strata: Ints, share: float, most: int, random: np.random.Generator) -> Mask:
+    _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
+    stratum = strata[first_rows]
+    # Taking evenly spaced groups from a list sorted by class gives each class its share, however small the classes.
+    order = np.lexsort((random.random(len(sizes)), stratum))
+    count = round(share * len(order))
+    chosen = order[((np.arange(count) + 0.5) * len(order) / max(count, 1)).astype(np.int64)]
+    _, first_of_stratum = np.unique(stratum[order], return_index=True)
+    taken = np.bincount(stratum[chosen], minlength=stratum.max() + 1)
+    emptied = taken == np.bincount(stratum, minlength=len(taken))
+    keepers = order[first_of_stratum]
+    chosen = random.permutation(np.setdiff1d(chosen, keepers[emptied[stratum[keepers]]]))
+    return np.isin(groups, chosen[np.cumsum(sizes[chosen]) <= most])
+
+
+def _codes(rows: Rows, columns: list[str]) -> Ints:
+    """A number from 0 for each row, equal where the rows' cells are equal."""
+    hashes = np.zeros(len(rows), np.uint64)
+    for seed, column in enumerate(columns):
+        cells = (cell for chunk in rows.chunks(column) for cell in _as_bytes(chunk[column]))
+        hashes ^= np.fromiter((xxhash.xxh3_64_intdigest(cell, seed) for cell in cells), np.uint64, len(rows))
+    return np.unique(hashes, return_inverse=True)[1].astype(np.int64)
+
+
+def _as_bytes(array: pa.Array) -> list[bytes]:
+    if pa.types.is_nested(array.type):
+        return [cell.tobytes() for cell in array.to_numpy(zero_copy_only=False)]
+    return list(array.cast(pa.large_binary()).to_pylist())

@@ -1,0 +1,50 @@
+"""How one rank's part in a run ended, and the one ending that stands for all ranks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safetrain.findings import Finding, merge
+
+DONE, CRASHED, WRONG_COMMAND, STOPPED, SIGNALLED = 0, 1, 2, 3, 128
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_status: int = DONE
+    findings: tuple[Finding, ...] = ()
+    traceback: str | None = None
+    failed_ranks: tuple[int, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "findings": [finding.to_dict() for finding in self.findings]}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Ending":
+        findings = tuple(Finding.from_dict(finding) for finding in data["findings"])
+        return cls(data["exit_status"], findings, data["traceback"], tuple(data["failed_ranks"]))
+
+
+def combine(endings: Mapping[int, Ending], world_size: int) -> Ending:
+    """Each cause appears once. It names its ranks, unless all ranks found it alike in the data or the config."""
+    findings = merge(
+        replace(finding, ranks=(rank,)) for rank, ending in sorted(endings.items()) for finding in ending.findings
+    )
+    failed = {rank: ending for rank, ending in sorted(endings.items()) if ending.exit_status != DONE}
+    return Ending(
+        # Signals have the highest statuses, and are often what a launcher sends after the real failure.
+        exit_status=min((ending.exit_status for ending in failed.values()), default=DONE),
+        findings=tuple(replace(f, ranks=_named(f, world_size)) for f in findings),
+        traceback=next((ending.traceback for ending in failed.values() if ending.traceback), None),
+        failed_ranks=tuple(rank for rank, ending in failed.items() if ending.exit_status < SIGNALLED),
+    )
+
+
+def _named(finding: Finding, world_size: int) -> tuple[int, ...]:
+    everywhere = len(finding.ranks) == world_size
+    return () if everywhere and finding.code != "rank-failed" else finding.ranks
+
+
+def agree(endings: Sequence[Mapping[str, Any]]) -> Ending:
+    """Combine what `Group.exchange` returned."""
+    return combine({rank: Ending.from_dict(ending) for rank, ending in enumerate(endings)}, len(endings))
