@@ -1,0 +1,1 @@
+"""Rules over a model's limits, applied to every row and to every batch."""

@@ -1,0 +1,1 @@
+"""Loading a model, learning its limits, and writing the export."""

@@ -1,0 +1,133 @@
+"""Fetching a model's config and tokenizer, with a short message for each way in which that fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from safetrain.config.compose import presets
+from safetrain.config.overrides import exists
+from safetrain.config.schema import ModelConfig
+from safetrain.findings import SafetrainError, refusal, usage_error
+from safetrain.findings.text import describe_error, listed, nearest
+
+# transformers' classes differ by model and are built at run time, so their static types say little.
+HfConfig = Any
+HfModel = Any
+Tokenizer = Any
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm")
+
+
+def location(name: str) -> str:
+    return str(Path(name).expanduser()) if exists(name) else name
+
+
+def hub_arguments(model: ModelConfig) -> dict[str, Any]:
+    return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+
+
+def load_config(model: ModelConfig) -> HfConfig:
+    """The model's config with the user's `model.config` settings applied."""
+    name = location(model.name)
+    if exists(name) and not (Path(name) / "config.json").is_file():
+        inner = Path(name) / "model"
+        fix = f"did you mean model={inner}?" if inner.is_dir() else "give the folder that save_pretrained wrote"
+        raise refusal("model-unavailable", f"{name} is not a folder with a config.json", fix)
+    with fetching(name, "model"):
+        config = AutoConfig.from_pretrained(name, **hub_arguments(model))
+    _apply(config, model.config, "model.config")
+    return config
+
+
+def load_generation_config(model: ModelConfig) -> GenerationConfig | None:
+    try:
+        return GenerationConfig.from_pretrained(location(model.name), revision=model.revision or "main")
+    except (OSError, ValueError):
+        return None
+
+
+def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
+    """None if the model has no tokenizer, which tokenised rows do not need."""
+    if model.tokenizer == "none":
+        return None
+    name = location(model.tokenizer or model.name)
+    arguments = {**hub_arguments(model), **({"revision": None} if model.tokenizer else {})}
+    tokenizer = None
+    if not exists(name) or any(any(Path(name).glob(pattern)) for pattern in _TOKENIZER_FILES):
+        with fetching(name, "model.tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+    # With no vocabulary to load, transformers makes up one of special tokens alone, and every word becomes unknown.
+    if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 2:
+        return tokenizer
+    if model.tokenizer:
+        raise refusal("model-unavailable", f"{name} holds no tokenizer", "check model.tokenizer")
+    return None
+
+
+@contextmanager
+def fetching(name: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetrainError:
+        raise
+    except Exception as error:  # Loaders raise every kind of exception for files that they cannot use.
+        raise _unavailable(name, key, error) from error
+
+
+def _unavailable(name: str, key: str, error: Exception) -> SafetrainError:
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+
+    def caused_by(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(link, kinds) for link in chain)
+
+    guess = nearest(name, presets("model"))
+    spelling = (
+        f"did you mean {key}={guess}?" if guess else f"check the spelling; presets: {listed(presets('model'), 20)}"
+    )
+    status = next((link.response.status_code for link in chain if isinstance(link, errors.HfHubHTTPError)), None)
+    why = ""
+    if caused_by(errors.GatedRepoError):
+        what, fix = "is gated", f"ask for access at https://huggingface.co/{name}, then run `hf auth login`"
+    elif caused_by(errors.RevisionNotFoundError):
+        what, fix = "has no such revision", "check model.revision"
+    elif caused_by(errors.RepositoryNotFoundError, errors.HFValidationError):
+        what, fix = (
+            "is not a preset, a folder or a model on the hub",
+            f"{spelling} (a private one needs `hf auth login`)",
+        )
+    elif status in (401, 403):
+        what, fix = f"was refused by the hub (HTTP {status})", f"{spelling} (or check your token: `hf auth whoami`)"
+    elif caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError, TimeoutError):
+        what = "is not in the local cache, and the hub cannot be reached"
+        fix = (
+            f"did you mean {key}={guess}?" if guess else "check the network and HF_HUB_OFFLINE, or give a local folder"
+        )
+    elif "trust_remote_code" in str(error):
+        what, fix = "needs to run code from its repository", "model.trust_remote_code=true once you have read that code"
+    else:
+        what, fix, why = "cannot be loaded", f"check {key} and the files there", describe_error(error)
+    return refusal("model-unavailable", f"{name} {what}", fix, why)
+
+
+def _apply(config: HfConfig, settings: dict[str, Any], prefix: str) -> None:
+    known = [*config.to_dict(), *config.attribute_map, "num_labels"]
+    for key, value in settings.items():
+        if key not in known:
+            guess = nearest(key, known)
+            fix = f"did you mean {prefix}.{guess}?" if guess else f"its fields include {listed(sorted(known), 30)}"
+            raise usage_error(f"{prefix}.{key} is not a field of {type(config).__name__}", fix)
+        current = getattr(config, key, None)
+        if isinstance(value, dict) and hasattr(current, "attribute_map"):
+            _apply(current, value, f"{prefix}.{key}")
+            continue
+        try:
+            # People type dropout=0, and the config's own validation wants 0.0.
+            setattr(config, key, float(value) if isinstance(current, float) and type(value) is int else value)
+        except Exception as error:  # Each config class validates in its own way.
+            raise usage_error(f"{prefix}.{key} cannot be {value!r}", describe_error(error)) from error

@@ -1,0 +1,130 @@
+"""Building the real model, and confirming that the checkpoint filled it."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from safetrain.config.schema import Config
+from safetrain.findings import Finding, usage_error
+from safetrain.findings.text import counted, listed
+from safetrain.models.hub import HfModel, fetching, hub_arguments, location
+from safetrain.models.spec import Head, ModelSpec
+from safetrain.models.special_tokens import as_ids
+
+
+@dataclass(frozen=True)
+class Built:
+    """`new_weights` names the parameters that the checkpoint did not fill."""
+
+    model: HfModel
+    new_weights: list[str]
+    findings: list[Finding]
+
+
+def build_model(spec: ModelSpec, head: Head, config: Config) -> Built:
+    """The same seed gives the same weights, on every rank and on every call."""
+    transformers.set_seed(config.train.seed % 2**32)
+    model, unfilled = _instantiate(spec, head)
+    new = [name for name, _ in model.named_parameters() if name in unfilled]
+    findings = _check_backbone(model, {name: unfilled[name] for name in new}, spec)
+    if config.adapter.name == "head":
+        findings += _freeze_backbone(model, new)
+    if config.train.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            message = f"{type(model).__name__} has no gradient checkpointing"
+            raise usage_error(message, "remove train.gradient_checkpointing, and lower train.micro_batch_tokens")
+        # The reentrant kind fires DDP's hooks twice and drops the gradients behind frozen layers.
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    if model.can_generate():
+        findings += _align_generation(model)
+    return Built(model, new, findings)
+
+
+def _instantiate(spec: ModelSpec, head: Head) -> tuple[HfModel, dict[str, str]]:
+    """The model, and for each weight that was not loaded the reason."""
+    settings, config = spec.settings, copy.deepcopy(spec.config)
+    auto_class = getattr(transformers, head.auto_class)
+    # A checkpoint saved in half precision would load so, and most updates would round away.
+    arguments: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": settings.attention}
+    with fetching(settings.name, "model"):
+        if not settings.pretrained:
+            return auto_class.from_config(config, trust_remote_code=settings.trust_remote_code, **arguments), {}
+        pad = getattr(config, "pad_token_id", None)
+        if spec.resized_from:
+            config.vocab_size = spec.resized_from
+            config.pad_token_id = pad if pad is None or pad < spec.resized_from else None
+        model, loading = auto_class.from_pretrained(
+            location(settings.name),
+            config=config,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **arguments,
+            **hub_arguments(settings),
+        )
+    if spec.resized_from:
+        model.resize_token_embeddings(spec.config.vocab_size)
+        model.config.pad_token_id = pad
+    unfilled = dict.fromkeys(loading["missing_keys"], "is not in the checkpoint")
+    for name, saved, wanted in loading["mismatched_keys"]:
+        unfilled[name] = f"has the shape {tuple(saved)} in the checkpoint and {tuple(wanted)} in this model"
+    return model, unfilled
+
+
+def _check_backbone(model: HfModel, unfilled: dict[str, str], spec: ModelSpec) -> list[Finding]:
+    """Heads and poolers are expected to be new. Tables and stacks of layers are not."""
+    core = {
+        id(parameter)
+        for module in model.base_model.modules()
+        if isinstance(module, nn.Embedding | nn.ModuleList)
+        for parameter in module.parameters()
+        if parameter.requires_grad
+    }
+    random = [name for name in unfilled if id(model.get_parameter(name)) in core and not _is_computed(model, name)]
+    if not random:
+        return []
+    changed = listed(f"model.config.{key}" for key in spec.settings.config)
+    advice = f"remove the setting that changes the model's shape ({changed})" if changed else "check the checkpoint"
+    return [
+        Finding(
+            "weights-not-loaded",
+            "error",
+            f"{counted(len(random), 'weight')} of the backbone would be random",
+            fix=f"model.pretrained=false to train from scratch, or {advice}",
+            why=f"{random[0]} {unfilled[random[0]]}",
+        )
+    ]
+
+
+def _is_computed(model: HfModel, name: str) -> bool:
+    """Sinusoidal tables are rebuilt on loading, and models say so by leaving them out of what they save."""
+    return name in (getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def _freeze_backbone(model: HfModel, new: list[str]) -> list[Finding]:
+    fresh = {id(model.get_parameter(name)) for name in new}
+    for parameter in model.base_model.parameters():
+        if id(parameter) not in fresh:
+            parameter.requires_grad_(False)
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        return []
+    why = "this model's head has no weights of its own"
+    return [Finding("nothing-to-train", "error", "adapter=head leaves no parameter to train", "adapter=none", why)]
+
+
+def _align_generation(model: HfModel) -> list[Finding]:
+    """Generation must pad, start and stop as training did."""
+    generation, changed = model.generation_config, []
+    for key in ("pad_token_id", "decoder_start_token_id", "eos_token_id"):
+        trained, stated = getattr(model.config, key, None), getattr(generation, key, None)
+        if not set(as_ids(trained)) <= set(as_ids(stated)):
+            setattr(generation, key, trained)
+            changed += [f"{key} {trained} in place of {stated}"] if stated is not None else []
+    forced = as_ids(getattr(generation, "forced_eos_token_id", None))
+    if not set(forced) <= set(as_ids(generation.eos_token_id)):
+        generation.forced_eos_token_id = generation.eos_token_id
+    message = f"the generation config takes the ids that training uses: {', '.join(changed)}"
+    return [Finding("special-token-mismatch", "note", message)] if changed else []

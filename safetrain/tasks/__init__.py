@@ -1,0 +1,1 @@
+"""What differs between tasks: columns, encoding, batches, loss terms and metrics."""

@@ -1,0 +1,120 @@
+"""Raw text into token ids, within the budget, remembering what was cut."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import transformers
+
+from safetrain.data.cache import cache_key
+from safetrain.data.faults import Cause, Fault, faults_at
+from safetrain.data.rows import ORIGIN, Rows
+from safetrain.findings import usage_error
+from safetrain.models.hub import Tokenizer
+
+# Columns that hold a side's length before any cut.
+FULL_LENGTH, FULL_TARGET_LENGTH = "full_length", "full_target_length"
+
+_CARRIED = (*ORIGIN, "label", "target")
+
+
+def fingerprint(tokenizer: Tokenizer) -> str:
+    """A hash of all that decides a tokenizer's output, wherever it was loaded from."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None:
+        # Calls leave their last truncation and padding in the backend.
+        state: Any = {**json.loads(backend.to_str()), "truncation": None, "padding": None}
+    else:
+        state = [tokenizer.get_vocab(), tokenizer.init_kwargs]
+    languages = [getattr(tokenizer, side, None) for side in ("src_lang", "tgt_lang")]
+    traits = [type(tokenizer).__name__, tokenizer.model_input_names, tokenizer.split_special_tokens, languages]
+    return cache_key(transformers.__version__, traits, tokenizer.all_special_ids, state)
+
+
+def id_lists(rows: Sequence[Sequence[int]]) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    return pa.LargeListArray.from_arrays(offsets, np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]))
+
+
+@dataclass(frozen=True)
+class TextEncoding:
+    """Everything besides the tokenizer that decides how rows are encoded; its repr is part of the cache key."""
+
+    max_length: int | None
+    cut_left: bool
+    takes_segments: bool
+    prefix: str = ""
+    max_target_length: int | None = None
+
+    def encode(self, tokenizer: Tokenizer, rows: Rows) -> Iterator[pa.RecordBatch]:
+        specials = tokenizer.num_special_tokens_to_add(pair="text_pair" in rows.columns)
+        if self.max_length is not None and self.max_length <= specials + ("text_pair" in rows.columns):
+            message = f"data.max_length={self.max_length} leaves no room beside {specials} special tokens"
+            raise usage_error(message, "raise data.max_length")
+        for chunk in rows.chunks():
+            columns = {name: chunk[name] for name in _CARRIED if name in rows.columns}
+            columns |= self._sources(tokenizer, chunk)
+            if "target" in rows.columns:
+                columns |= self._targets(tokenizer, chunk["target"].to_pylist())
+            yield pa.record_batch(columns)
+
+    def _sources(self, tokenizer: Tokenizer, chunk: pa.RecordBatch) -> dict[str, pa.Array]:
+        sides = [[self.prefix + text for text in chunk["text"].to_pylist()]]
+        if "text_pair" in chunk.schema.names:
+            sides.append(chunk["text_pair"].to_pylist())
+        whole = tokenizer(*sides, return_attention_mask=False, verbose=False)
+        names = [name for name in ("input_ids", "token_type_ids") if name in whole][: 1 + self.takes_segments]
+        lengths = [len(ids) for ids in whole["input_ids"]]
+        over = [i for i, length in enumerate(lengths) if self.max_length and length > self.max_length]
+        if over:
+            cut = self._cut(tokenizer, [[side[i] for i in over] for side in sides])
+            for name in names:
+                for i, ids in zip(over, cut[name], strict=True):
+                    whole[name][i] = ids
+        return {**{name: id_lists(whole[name]) for name in names}, FULL_LENGTH: pa.array(lengths, pa.int64())}
+
+    def _cut(self, tokenizer: Tokenizer, sides: list[list[str]]) -> Any:
+        """The tokenizer does the cutting, because it knows which special tokens must stay."""
+        usual = tokenizer.truncation_side
+        tokenizer.truncation_side = "left" if self.cut_left else "right"
+        try:
+            return tokenizer(*sides, truncation=True, max_length=self.max_length, return_attention_mask=False)
+        finally:
+            tokenizer.truncation_side = usual
+
+    def _targets(self, tokenizer: Tokenizer, texts: list[str]) -> dict[str, pa.Array]:
+        end = tokenizer.eos_token_id
+        whole = tokenizer(text_target=texts, return_attention_mask=False, verbose=False)["input_ids"]
+        # Some tokenizers add no end token, and a model that never sees one never stops. Others put a language after it.
+        whole = [ids if end is None or end in ids[-2:] else [*ids, end] for ids in whole]
+        # A plain slice: an end token after a cut target would teach the model to stop in mid-sentence.
+        labels = id_lists([ids[: self.max_target_length] for ids in whole])
+        return {"labels": labels, FULL_TARGET_LENGTH: pa.array(map(len, whole), pa.int64())}
+
+
+def overlong_rows(rows: Rows, column: str, budget: int | None, policy: str) -> list[Fault]:
+    """Rows whose `column`, FULL_LENGTH or FULL_TARGET_LENGTH, is over budget, treated as `data.overlong` says."""
+    if budget is None:
+        return []
+    side, key = ("text", "data.max_length") if column == FULL_LENGTH else ("target", "data.max_target_length")
+    one, many = f"row has a {side} of more than {budget} tokens", f"rows have a {side} of more than {budget} tokens"
+    why = f"{key} is {budget}"
+    if policy == "stop":
+        cause = Cause("sequence-too-long", one, many, why, cure="data.overlong=truncate", advice="shorten the rows")
+    else:
+        fate = "left out" if policy == "skip" else "cut"
+        advice = "nothing, if that loses little; data.overlong chooses between truncate, truncate_left, skip and stop"
+        cause = Cause("rows-truncated", f"{one} and is {fate}", f"{many} and are {fate}", why, "", advice, "warning")
+    lengths, name = rows.measure(column, lambda array: array), rows.user_column(side)
+
+    return faults_at(
+        cause,
+        rows,
+        lengths > budget,
+        lambda i: rows.example(i, name, lengths[i], f"{name} has {lengths[i]} tokens; the budget is {budget}"),
+        drops=policy == "skip",
+    )
