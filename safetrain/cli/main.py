@@ -1,0 +1,90 @@
+"""The `safetrain` program."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from omegaconf import OmegaConf
+
+from safetrain import __version__
+from safetrain.cli.arguments import Arguments, parse
+from safetrain.cli.launch import launch, ranks_to_start
+from safetrain.cli.manual import explain, help_text
+from safetrain.config.compose import ConfigFile, compose, show_hydra
+from safetrain.config.validate import validate
+from safetrain.data.locate import locate
+from safetrain.findings import SafetrainError, usage_error
+from safetrain.ranks.ending import DONE, SIGNALLED, WRONG_COMMAND
+from safetrain.ranks.world import World
+
+# A launcher kills all ranks when one exits, so the silent ones give the one that speaks this long to do it.
+_COURTESY_SECONDS = 3.0
+
+
+def run() -> NoReturn:
+    try:
+        status = main(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = SIGNALLED + signal.SIGINT
+    except BrokenPipeError:
+        os._exit(SIGNALLED + signal.SIGPIPE)
+    if status != DONE and World.from_environment().launched:
+        # Destructors would wait for collectives that can no longer finish.
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def main(argv: Sequence[str]) -> int:
+    world = World.from_environment()
+    try:
+        arguments = parse(argv)
+        if arguments.help or arguments.version or arguments.cfg or arguments.info or arguments.command == "explain":
+            if world.is_main:
+                _answer(arguments)
+            return DONE
+        return _start(argv, arguments, world)
+    except SafetrainError as error:
+        if world.local_rank == 0:
+            print(error, file=sys.stderr)
+        else:
+            time.sleep(_COURTESY_SECONDS)
+        return WRONG_COMMAND
+
+
+def _answer(arguments: Arguments) -> None:
+    file = ConfigFile(arguments.config_dir, arguments.config_name)
+    if arguments.help:
+        print(help_text())
+    elif arguments.version:
+        print(f"safetrain {__version__}")
+    elif arguments.command == "explain":
+        print(explain(arguments.overrides))
+    elif arguments.info:
+        show_hydra("info", arguments.info, file)
+    else:
+        if arguments.cfg != "job":
+            show_hydra("cfg", "hydra", file)
+        if arguments.cfg != "hydra":
+            shown = compose(arguments.overrides, file, resolve=arguments.resolve)
+            for name in arguments.package.split(".") if arguments.package else ():
+                if not isinstance(shown, dict) or name not in shown:
+                    raise usage_error(f"the config has no {arguments.package}", "leave --package out to see all of it")
+                shown = shown[name]
+            print(OmegaConf.to_yaml(shown).rstrip() if isinstance(shown, dict) else shown)
+
+
+def _start(argv: Sequence[str], arguments: Arguments, world: World) -> int:
+    config = validate(compose(arguments.overrides, ConfigFile(arguments.config_dir, arguments.config_name)))
+    locate(config.data)  # A mistyped path is answered now, and not after the seconds that torch takes to import.
+    # torch reads this when it is imported. Its C++ warnings are about choices that safetrain makes on purpose.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if not world.launched and arguments.command != "prepare" and (count := ranks_to_start(config)) > 1:
+        return launch(argv, count)
+    from safetrain.run.commands import execute
+
+    return execute(arguments.command, config)

@@ -1,0 +1,111 @@
+"""The run folder. Only rank 0 writes to it."""
+
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from safetrain.config.record import identity, to_yaml
+from safetrain.config.schema import Config
+from safetrain.data.cache import cache_key
+from safetrain.data.locate import Location
+from safetrain.findings import Finding, Report, usage_error
+from safetrain.findings.text import listed
+
+# How a later run knows that the files here are safetrain's to replace.
+_SIGNATURE = "# The resolved config of a safetrain run.\n"
+_FILES = ("config.yaml", "report.json", "metrics.jsonl", "skipped.jsonl", "model")
+
+
+def run_folder_path(config: Config, locations: Mapping[str, Location]) -> Path:
+    if config.output_dir is not None:
+        return Path(config.output_dir).expanduser()
+    model, data = Path(config.model.name).resolve().name, Path(config.data.path).resolve()
+    digest = cache_key(identity(config), {split: location.digest for split, location in locations.items()})
+    # Half of the world's files are called train.
+    names = (model, data.parent.name if data.stem.lower() == "train" else data.stem, digest[:8])
+    return Path("outputs") / "-".join(re.sub(r"[^\w.\-]+", "_", name)[:48] for name in names)
+
+
+class RunFolder:
+    def __init__(self, path: Path, trains: bool) -> None:
+        """Nothing is written until `claim`. A command that does not train leaves a training run's files alone."""
+        self._check(path)
+        holds_run = (path / "model").exists() or (path / "metrics.jsonl").exists()
+        self.path = path / "check" if holds_run and not trains else path
+        self._claimed = False
+
+    @staticmethod
+    def _check(path: Path) -> None:
+        existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise usage_error(f"{existing} is not a folder that you can write to", "choose another output_dir")
+        present, config = [name for name in _FILES if (path / name).exists()], path / "config.yaml"
+        if present and not (config.is_file() and config.read_bytes().startswith(_SIGNATURE.encode())):
+            raise usage_error(
+                f"{path} holds {listed(present)}, which safetrain did not write", "choose another output_dir"
+            )
+
+    def claim(self, config: Config) -> list[Finding]:
+        """Make the folder this run's. What an earlier run trained is moved aside, never deleted."""
+        findings = [] if self._claimed else self._clear()
+        self._claimed = True
+        self._write("config.yaml", [_SIGNATURE, to_yaml(config)])
+        return findings
+
+    def _clear(self) -> list[Finding]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        present = [self.path / name for name in _FILES if (self.path / name).exists()]
+        if not (self.path / "model").exists():
+            for file in present[1:]:
+                file.unlink()
+            return []
+        earlier = next(folder for n in count(1) if not (folder := self.path / "earlier" / str(n)).exists())
+        earlier.mkdir(parents=True)
+        # config.yaml goes last: while it is here, the folder is known to be ours.
+        for file in reversed(present):
+            file.rename(earlier / file.name)
+        return [Finding("earlier-run-kept", "note", f"the run that was in this folder is now in {earlier}")]
+
+    def write_report(self, report: Report) -> None:
+        self._write("report.json", [json.dumps(_finite(report.to_dict()), indent=2), "\n"])
+
+    def write_skipped(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._write("skipped.jsonl", (json.dumps(row) + "\n" for row in rows))
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps(_finite(line)) + "\n")
+
+    @contextmanager
+    def staging(self, keep_as: str | None) -> Iterator[Path]:
+        """A folder to fill, which then gets its name all at once, or is thrown away if it has none."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        parent = Path(tempfile.mkdtemp(prefix=".staging-", dir=self.path))
+        try:
+            (staged := parent / "files").mkdir()
+            yield staged
+            if keep_as is not None:
+                staged.rename(self.path / keep_as)
+        finally:
+            shutil.rmtree(parent, ignore_errors=True)
+
+    def _write(self, name: str, parts: Iterable[str]) -> None:
+        staged = self.path / f".{name}.partial"
+        with staged.open("w", encoding="utf-8", errors="backslashreplace") as stream:
+            stream.writelines(parts)
+        staged.replace(self.path / name)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and strict readers reject Python's spelling of it."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,60 @@
+"""Training as it goes: a bar on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from safetrain.run.terminal import Terminal
+from safetrain.training.step import StepResult
+
+_RECENT_STEPS = 20
+_LINES_A_RUN = 20
+_LONGEST_SILENCE = 60.0
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+
+
+class ProgressDisplay:
+    def __init__(self, terminal: Terminal, steps: int) -> None:
+        self._terminal, self._steps = terminal, steps
+        self._recent: deque[tuple[StepResult, float]] = deque(maxlen=_RECENT_STEPS)
+        self._last_line = time.monotonic()
+        self._bar: Progress | None = None
+        if terminal.out.is_interactive:
+            columns = TextColumn("step {task.completed}/{task.total}"), BarColumn(), TextColumn("{task.description}")
+            self._bar = Progress(*columns, console=terminal.out)
+            self._task = self._bar.add_task("", total=steps)
+            self._bar.start()
+
+    def stepped(self, result: StepResult, seconds: float) -> None:
+        self._recent.append((result, seconds))
+        if self._bar:
+            self._bar.update(self._task, completed=result.step, description=self._status())
+            return
+        regular = result.step in (1, self._steps) or result.step % max(self._steps // _LINES_A_RUN, 1) == 0
+        if regular or time.monotonic() - self._last_line > _LONGEST_SILENCE:
+            self._terminal.say(f"step {result.step}/{self._steps}  {self._status()}")
+            self._last_line = time.monotonic()
+
+    def evaluating(self, split: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, description=f"scoring the {split} split")
+
+    def evaluated(self, step: int, split: str, metrics: dict[str, float]) -> None:
+        self._terminal.say(f"{split} at step {step}:  {format_metrics(metrics)}")
+        if self._bar:
+            self._bar.update(self._task, description=self._status())
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _status(self) -> str:
+        latest, seconds = self._recent[-1][0], sum(seconds for _, seconds in self._recent)
+        rate = sum(result.tokens for result, _ in self._recent) / seconds
+        left = timedelta(seconds=round((self._steps - latest.step) * seconds / len(self._recent)))
+        return f"loss {latest.loss:.4f}  {rate:,.0f} tokens/s  {left} left"

@@ -1,0 +1,21 @@
+"""Keeping other libraries' chatter off the terminal. What matters in it is said as findings."""
+
+import logging
+import os
+import warnings
+
+import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
+
+
+def quieten_libraries(show_downloads: bool) -> None:
+    """TRANSFORMERS_VERBOSITY, if set, is left in charge."""
+    if "TRANSFORMERS_VERBOSITY" in os.environ:
+        return
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if show_downloads:
+        enable_progress_bars()
+    for name in ("huggingface_hub", "accelerate"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="accelerate.*|transformers.*|huggingface_hub.*")

@@ -1,0 +1,1 @@
+"""Where a step runs: devices, precision and the exchange of gradients."""

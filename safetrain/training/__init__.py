@@ -1,0 +1,1 @@
+"""The batch plan, the step, the dry run, the loop and evaluation."""

@@ -1,0 +1,46 @@
+"""Everything that a step or an evaluation needs besides the engine."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from safetrain.checks.collator import Collator
+from safetrain.config.schema import Config
+from safetrain.data.rows import Ints, Rows
+from safetrain.ranks.group import Group
+from safetrain.tasks.base import Task
+from safetrain.tasks.batch import Batch
+from safetrain.training.plan import Plan, deal
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    task: Task
+    splits: Mapping[str, Rows]
+    collate: Collator
+    group: Group
+    token_budget: int
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan.of(len(self.splits["train"]), self.config.train)
+
+    @cached_property
+    def lengths(self) -> dict[str, Ints]:
+        return {split: self.task.lengths(rows) for split, rows in self.splits.items()}
+
+    def own_batches(self, split: str, indices: Ints, seed: Sequence[int]) -> Iterator[Batch]:
+        """This rank's micro-batches of the given rows: at least one."""
+        world, rows, lengths = self.group.world, self.splits[split], self.lengths[split]
+        for part in deal(indices, lengths, world.size, self.token_budget)[world.rank]:
+            if len(part):
+                yield self.collate(rows, part, seed)
+            else:
+                shortest = indices[np.argmin(lengths[indices].sum(axis=1), keepdims=True)]
+                yield self.collate(rows, shortest, seed).as_filler()
+
+    def step_batches(self, step: int) -> list[Batch]:
+        return list(self.own_batches("train", self.plan.rows(step), (self.config.train.seed, step)))

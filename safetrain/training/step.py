@@ -1,0 +1,68 @@
+"""One optimizer step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from safetrain.findings import Finding, SafetrainError
+from safetrain.findings.finding import MAX_EXAMPLES
+from safetrain.strategies.base import Engine
+from safetrain.training.job import Job
+from safetrain.training.optimizer import learning_rate
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Over all ranks. `grad_norm` is from before clipping, and None where loss scaling skipped the step."""
+
+    step: int
+    loss: float
+    grad_norm: float | None
+    lr: float
+    tokens: int
+
+
+def run_step(job: Job, engine: Engine, step: int, before_update: Callable[[], None] = lambda: None) -> StepResult:
+    batches = job.step_batches(step)
+    names = list(batches[0].weights)
+    own = [sum(batch.weights[name] for batch in batches) for name in names]
+    counts = engine.total(torch.tensor([*own, sum(batch.tokens for batch in batches)]))
+    totals = dict(zip(names, counts, strict=False))
+
+    engine.model.train()
+    shares = []
+    for nth, batch in enumerate(batches):
+        _seed(job.config.train.seed, step, job.group.world.rank, nth)
+        shares.append(engine.accumulate(job.task.loss_terms, batch, totals, last=nth == len(batches) - 1))
+    loss = float(engine.total(torch.stack(shares).sum()))
+    *weights, tokens = counts.tolist()
+    lr = learning_rate(step, job.plan.steps, job.config)
+
+    before_update()
+    if not math.isfinite(loss):
+        engine.discard()
+        raise _non_finite(job, step, f"the loss of step {step} is {loss}")
+    if not any(weights):
+        # Momentum and weight decay would move the weights on no evidence.
+        engine.discard()
+        return StepResult(step, loss, 0.0, lr, tokens)
+    norm = engine.update(lr)
+    if not math.isfinite(norm) and not engine.absorbs_overflow:
+        raise _non_finite(job, step, f"the gradient of step {step} has the norm {norm}")
+    return StepResult(step, loss, norm if math.isfinite(norm) else None, lr, tokens)
+
+
+def _seed(*parts: int) -> None:
+    """Dropout depends on where a micro-batch stands in the run, and on nothing that ran before it."""
+    torch.manual_seed(int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0]))
+
+
+def _non_finite(job: Job, step: int, message: str) -> SafetrainError:
+    rows, indices = job.splits["train"], np.sort(job.plan.rows(step))
+    examples = tuple(rows.example(int(index), detail="is in that step") for index in indices[:MAX_EXAMPLES])
+    fix = "train.precision=bf16" if job.config.train.precision == "fp16" else "lower train.lr, or look at the rows"
+    why = "the update was not applied"
+    return SafetrainError.of(Finding("non-finite-step", "error", message, fix, why, len(indices), (), examples))
