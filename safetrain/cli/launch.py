@@ -50,7 +50,7 @@ def launch(argv: Sequence[str], count: int) -> int:
     with tempfile.TemporaryDirectory(prefix="safetrain-") as folder:
         try:
             for rank in range(count):
-                environment = _environment(rank, count, Path(folder) / "store")
+                environment = rank_environment(rank, count, Path(folder) / "store")
                 ranks.append(subprocess.Popen([sys.executable, "-m", "safetrain", *argv], env=environment))
             return _supervise(ranks, signalled)
         finally:
@@ -61,7 +61,7 @@ def launch(argv: Sequence[str], count: int) -> int:
                 signal.signal(number, handler)
 
 
-def _environment(rank: int, count: int, store: Path) -> dict[str, str]:
+def rank_environment(rank: int, count: int, store: Path) -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {

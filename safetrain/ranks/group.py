@@ -24,7 +24,7 @@ class Group:
         self.world = world
         self._store = _connect(world)
         # A blocking wait holds a client's lock, and the process group does such waits: it gets its own client.
-        self._messages = dist.PrefixStore("messages", self._store.clone())
+        self._messages = dist.PrefixStore("messages", self._store.clone())  # type: ignore[attr-defined]
         self._round = 0
 
     def post(self, key: str, value: Any) -> None:

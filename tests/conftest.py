@@ -1,0 +1,106 @@
+import os
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from hypothesis import settings
+
+from safetrain.cli.main import main
+from tests.support import models, rows
+from tests.support.outcome import Outcome
+from tests.support.ranks import run_ranks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if (marker := item.get_closest_marker("gpu")) and torch.cuda.device_count() < marker.kwargs.get("count", 1):
+        pytest.skip(f"needs {marker.kwargs.get('count', 1)} CUDA device(s)")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    """Adds a new run folder, a private cache and the CPU to a command line, unless it names its own."""
+    numbers = count()
+
+    def complete(args):
+        args = [str(arg) for arg in args]
+        given = dict(arg.split("=", 1) for arg in args if "=" in arg)
+        device = os.environ.get("SAFETRAIN_TEST_DEVICE", "cpu")
+        usual = {"output_dir": tmp_path / f"run{next(numbers)}", "data.cache_dir": tmp_path / "cache", "device": device}
+        added = [f"{key}={value}" for key, value in {**usual, "nproc": 1}.items() if key not in given]
+        return [*args, *added], Path(given.get("output_dir", usual["output_dir"]))
+
+    return complete
+
+
+@pytest.fixture
+def safetrain(arguments, capsys):
+    """Runs the command in this process."""
+
+    def run(*args):
+        argv, folder = arguments(args)
+        capsys.readouterr()
+        status = main(argv)
+        return Outcome(status, "".join(capsys.readouterr()), folder)
+
+    return run
+
+
+@pytest.fixture
+def on_ranks(arguments):
+    """Runs the command on two ranks, which must end with one status."""
+
+    def run(*args, prepare=None, ranks=2):
+        argv, folder = arguments(args)
+        statuses, output = run_ranks(argv, ranks, prepare)
+        assert len(set(statuses)) == 1, (statuses, output)
+        return Outcome(statuses[0], output, folder)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    return models.save(folder, hf.BertForPreTraining, models.bert_config(), models.tokenizer(segments=True))
+
+
+@pytest.fixture(scope="session")
+def bert_classifier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    return models.save(folder, hf.BertForSequenceClassification, models.bert_config(), models.tokenizer())
+
+
+@pytest.fixture(scope="session")
+def roberta(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("roberta")
+    return models.save(folder, hf.RobertaForMaskedLM, models.roberta_config(), models.tokenizer())
+
+
+@pytest.fixture(scope="session")
+def marian(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("marian")
+    return models.save(folder, hf.MarianMTModel, models.marian_config(), models.tokenizer("$A </s>"))
+
+
+@pytest.fixture
+def reviews(tmp_path):
+    return rows.write_csv(tmp_path / "reviews.csv", rows.labelled(60))
+
+
+@pytest.fixture
+def real_data():
+    if not (folder := os.environ.get("SAFETRAIN_TEST_DATA")):
+        pytest.skip("SAFETRAIN_TEST_DATA is not set")
+    return Path(folder)

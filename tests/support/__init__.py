@@ -1,0 +1,1 @@
+"""Tiny models, made-up rows and ways to run the command, shared by the tests."""

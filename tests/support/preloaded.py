@@ -1,0 +1,11 @@
+"""Imported once by the fork server, so that each rank starts in a moment."""
+
+import os
+
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import sklearn.metrics  # noqa: F401
+from transformers import BertModel, MarianModel  # noqa: F401
+
+import safetrain.run.commands  # noqa: F401

@@ -1,0 +1,19 @@
+import pytest
+
+from safetrain.config.compose import ConfigFile, compose
+from safetrain.config.validate import validate
+from safetrain.data.locate import locate
+from safetrain.findings import Report
+from safetrain.run.preparation import prepare_rows
+
+
+@pytest.fixture
+def prepared():
+    """The checked rows of a command line, and their task."""
+
+    def prepare(*arguments):
+        config = validate(compose(["data.cache_dir=cache", "data.validation_fraction=0", *arguments], ConfigFile()))
+        result = prepare_rows(config, locate(config.data), Report(), [])
+        return result.task, result.splits["train"]
+
+    return prepare

@@ -1,0 +1,101 @@
+import pytest
+import torch
+import transformers as hf
+
+from safetrain.tasks.base import Task
+from safetrain.tasks.classification import Classification
+from tests.support import models, rows
+
+
+def test_metric_code_is_rehearsed(safetrain, bert, reviews, monkeypatch):
+    monkeypatch.setattr(Classification, "metrics", lambda *_: 1 / 0)
+
+    outcome = safetrain(f"model={bert}", f"data={reviews}")
+
+    assert "ZeroDivisionError" in outcome.refused("dry-run-failed")["message"]
+    assert outcome.report["ranks"] == [{"rank": 0, "dry_run": "failed"}]
+    assert "1 / 0" in outcome.report["traceback"]
+
+
+def test_the_save_is_rehearsed_and_leaves_nothing(safetrain, bert, reviews, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", full_disk)
+
+    outcome = safetrain(f"model={bert}", f"data={reviews}")
+
+    assert "No space left" in outcome.refused("dry-run-failed")["message"]
+    assert sorted(path.name for path in outcome.folder.iterdir()) == ["config.yaml", "report.json"]
+
+
+def test_a_late_large_batch_runs_out_of_memory_before_step_1(safetrain, bert, tmp_path, monkeypatch):
+    original = Task.loss_terms
+
+    def small_device(task, model, batch):
+        if batch.inputs["input_ids"].numel() > 600:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(task, model, batch)
+
+    monkeypatch.setattr(Task, "loss_terms", small_device)
+    data = rows.tokenised(300)
+    data[5]["input_ids"] = [9] * 32
+    command = [f"model={bert}", f"data={rows.write_jsonl(tmp_path / 'train.jsonl', data)}", "train.epochs=1"]
+    command += ["data.validation_fraction=0"]
+
+    outcome = safetrain(*command)
+
+    outcome.refused("out-of-memory")
+    safetrain(*command, *outcome.pasted("out-of-memory")).expect(0)
+
+
+def test_an_index_computed_from_two_inputs_is_caught_on_the_twin(safetrain, bert, tmp_path, monkeypatch):
+    original = hf.BertForSequenceClassification.forward
+
+    def forward(self, input_ids, attention_mask, token_type_ids=None, labels=None):
+        shifted = input_ids if token_type_ids is None else input_ids + 10 * token_type_ids
+        return original(self, shifted, attention_mask, labels=labels)
+
+    monkeypatch.setattr(hf.BertForSequenceClassification, "forward", forward)
+    data = [{"input_ids": [9, 9], "token_type_ids": [0, 1], "labels": i % 2} for i in range(20)]
+    data[7]["input_ids"] = [9, 60]
+
+    outcome = safetrain(
+        f"model={bert}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}", "data.validation_fraction=0"
+    )
+
+    finding = outcome.refused("index-out-of-range")
+    assert "index 70 overruns embeddings.word_embeddings" in finding["message"]
+    assert [example["line"] for example in finding["examples"]] == [8]
+
+
+@pytest.mark.slow
+def test_unused_parameters_are_noted_and_do_not_stop_ddp(on_ranks, tmp_path, reviews):
+    config = models.bert_config(is_decoder=True, add_cross_attention=True)
+    folder = models.save(tmp_path / "bert", hf.BertModel, config, models.tokenizer())
+
+    outcome = on_ranks(f"model={folder}", f"data={reviews}", "device=cpu").expect(0)
+
+    assert "crossattention" in outcome.finding("unused-parameters")["message"]
+
+
+def test_a_non_finite_step_stops_before_the_update(safetrain, bert, reviews):
+    outcome = safetrain(f"model={bert}", f"data={reviews}", "train.lr=1e30", "checks.dry_run=false").expect(3)
+
+    finding = outcome.finding("non-finite-step")
+    assert f"step {len(outcome.steps) + 1} " in finding["message"]
+    assert finding["examples"][0]["file"] == str(reviews)
+    assert outcome.report["status"] == "failed"
+    assert not (outcome.folder / "model").exists()
+
+
+def test_steps_without_targets_are_harmless(safetrain, bert, tmp_path):
+    data = rows.masked(6)
+    for row in data[:4]:
+        row["labels"] = [-100] * len(row["labels"])
+    command = [f"model={bert}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}", "data.validation_fraction=0"]
+
+    outcome = safetrain(*command, "train.batch_size=1", "train.epochs=1").expect(0)
+
+    assert sorted(step["loss"] > 0 for step in outcome.steps) == [False] * 4 + [True] * 2
+    assert all(weight.isfinite().all() for weight in outcome.weights.values())

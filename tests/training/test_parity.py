@@ -1,0 +1,92 @@
+"""The layout does not change the step, and the dry run leaves no trace."""
+
+import pytest
+import torch
+import transformers as hf
+
+from tests.support import models, rows
+from tests.support.reference import padded, train_plainly
+
+# 25 rows in steps of 8 leave a last step of one row, fewer than there are ranks.
+ROWS, BATCH, STEPS, CLIP = 25, 8, 6, 0.2
+RATES = {"sgd": 0.5, "adamw": 1e-3}
+LAYOUTS = [
+    pytest.param(1, [], id="one process"),
+    pytest.param(1, ["train.micro_batch_tokens=30", "train.gradient_checkpointing=true"], id="micro-batches"),
+    pytest.param(2, ["train.micro_batch_tokens=30"], id="ddp", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("optimizer", list(RATES))
+@pytest.mark.parametrize("task", ["classifier", "tokens"])
+@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+def test_every_layout_matches_plain_torch(safetrain, on_ranks, request, tmp_path, ranks, layout, task, optimizer):
+    fixture, auto_class, make = {
+        "classifier": ("bert_classifier", hf.AutoModelForSequenceClassification, rows.tokenised),
+        "tokens": ("roberta", hf.AutoModelForMaskedLM, rows.masked),
+    }[task]
+    folder, data, held_out = request.getfixturevalue(fixture), make(ROWS), make(11, seed=1)
+    model = auto_class.from_pretrained(folder)
+    plain = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer]
+    losses, norms = train_plainly(
+        model, data, BATCH, STEPS, plain(model.parameters(), RATES[optimizer], weight_decay=0), CLIP
+    )
+    batch = padded(held_out)
+    scored = model.eval()(**batch)
+    hits = (scored.logits.argmax(-1) == batch["labels"]).sum() / (batch["labels"] >= 0).sum()
+
+    outcome = (safetrain if ranks == 1 else on_ranks)(
+        f"model={folder}",
+        f"data={rows.write_jsonl(tmp_path / 'train.jsonl', data)}",
+        f"data.validation={rows.write_jsonl(tmp_path / 'validation.jsonl', held_out)}",
+        *(f"train.batch_size={BATCH}", f"train.max_steps={STEPS}", f"train.max_grad_norm={CLIP}"),
+        *(f"train.optimizer={optimizer}", f"train.lr={RATES[optimizer]}", "train.precision=fp32", *layout),
+    ).expect(0)
+
+    assert max(norms) > CLIP
+    assert [step["loss"] for step in outcome.steps] == pytest.approx(losses, abs=1e-5)
+    assert [step["grad_norm"] for step in outcome.steps] == pytest.approx(norms, abs=1e-5)
+    assert sum(step["tokens"] for step in outcome.steps[:4]) == sum(len(row["input_ids"]) for row in data)
+    metrics = outcome.report["metrics"]["validation"]
+    assert (metrics["loss"], metrics["accuracy"]) == pytest.approx((scored.loss.item(), hits.item()), abs=1e-5)
+    if optimizer == "sgd":  # Adam turns the rounding in a gradient that should be zero into a full step.
+        exported = auto_class.from_pretrained(outcome.folder / "model").state_dict()
+        torch.testing.assert_close(exported, model.state_dict(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["classification", "masked_lm", "seq2seq"])
+def test_two_ranks_match_one_on_raw_text(safetrain, on_ranks, bert, marian, tmp_path, task):
+    """New heads, masking, the held-out split and generation must not depend on the ranks either."""
+    data = rows.write_jsonl(tmp_path / "train.jsonl", rows.pairs(50) if task == "seq2seq" else rows.labelled(50))
+    command = [f"model={marian if task == 'seq2seq' else bert}", f"data={data}", f"task={task}", "device=cpu"]
+    command += ["train.batch_size=11", "train.epochs=2", "train.lr=1e-3"]
+
+    one, two = safetrain(*command).expect(0), on_ranks(*command).expect(0)
+
+    assert one.report["splits"]["train"]["rows"] == 45
+    assert [s["loss"] for s in two.steps] == pytest.approx([s["loss"] for s in one.steps], abs=1e-5)
+    assert [s["tokens"] for s in two.steps] == [s["tokens"] for s in one.steps]
+    assert two.report["metrics"]["validation"] == pytest.approx(one.report["metrics"]["validation"], rel=1e-5)
+
+
+@pytest.mark.parametrize("task", ["classification", "masked_lm"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_training_after_the_dry_run_is_bit_identical(safetrain, on_ranks, bert, reviews, ranks, task):
+    run = safetrain if ranks == 1 else on_ranks
+    command = [f"model={bert}", f"data={reviews}", f"task={task}", "train.batch_size=8", "train.lr=1e-2"]
+    command += ["train.epochs=2", "train.weight_decay=0.1", *models.DROPOUT]
+
+    rehearsed, direct = run(*command).expect(0), run(*command, "checks.dry_run=false").expect(0)
+
+    assert [rank["dry_run"] for rank in rehearsed.report["ranks"]] == ["passed"] * ranks
+    assert [rank["dry_run"] for rank in direct.report["ranks"]] == ["not run"] * ranks
+    assert direct.report["checks_not_run"] == [{"check": "dry run", "reason": "checks.dry_run=false"}]
+    assert [step["loss"] for step in rehearsed.steps] == [step["loss"] for step in direct.steps]
+    torch.testing.assert_close(rehearsed.weights, direct.weights, atol=0, rtol=0)
+
+
+def test_the_seed_changes_the_run(safetrain, bert, reviews):
+    first, second = (safetrain(f"model={bert}", f"data={reviews}", f"train.seed={seed}") for seed in (0, 1))
+
+    assert first.steps[0]["loss"] != second.steps[0]["loss"]
