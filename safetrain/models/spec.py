@@ -34,6 +34,8 @@ class ModelSpec:
     notes: list[Finding] = field(default_factory=list)
     # The size of the checkpoint's word table, where `model.resize_embeddings` has since grown the config's.
     resized_from: int | None = None
+    # The parameters that the architecture itself keeps fixed, as its twin shows.
+    fixed: frozenset[str] = frozenset()
 
     @classmethod
     def load(cls, settings: ModelConfig) -> "ModelSpec":

@@ -32,6 +32,7 @@ class Twin:
             auto_class = getattr(transformers, head.auto_class)
             self.model = auto_class.from_config(self.config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         self.model.eval()
+        self.fixed = frozenset(name for name, each in self.model.named_parameters() if not each.requires_grad)
         for module in self.model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 zero = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)

@@ -29,7 +29,10 @@ def build_model(spec: ModelSpec, head: Head, config: Config) -> Built:
     """The same seed gives the same weights, on every rank and on every call."""
     transformers.set_seed(config.train.seed % 2**32)
     model, unfilled = _instantiate(spec, head)
-    new = [name for name, _ in model.named_parameters() if name in unfilled]
+    # from_pretrained makes every weight trainable. Marian's sinusoids would then be trained, and left out of the save.
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and name not in spec.fixed)
+    new = [name for name, parameter in model.named_parameters() if name in unfilled and parameter.requires_grad]
     findings = _check_backbone(model, {name: unfilled[name] for name in new}, spec)
     if config.adapter.name == "head":
         findings += _freeze_backbone(model, new)
@@ -81,9 +84,8 @@ def _check_backbone(model: HfModel, unfilled: dict[str, str], spec: ModelSpec) -
         for module in model.base_model.modules()
         if isinstance(module, nn.Embedding | nn.ModuleList)
         for parameter in module.parameters()
-        if parameter.requires_grad
     }
-    random = [name for name in unfilled if id(model.get_parameter(name)) in core and not _is_computed(model, name)]
+    random = [name for name in unfilled if id(model.get_parameter(name)) in core]
     if not random:
         return []
     changed = listed(f"model.config.{key}" for key in spec.settings.config)
@@ -97,11 +99,6 @@ def _check_backbone(model: HfModel, unfilled: dict[str, str], spec: ModelSpec) -
             why=f"{random[0]} {unfilled[random[0]]}",
         )
     ]
-
-
-def _is_computed(model: HfModel, name: str) -> bool:
-    """Sinusoidal tables are rebuilt on loading, and models say so by leaving them out of what they save."""
-    return name in (getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
 def _freeze_backbone(model: HfModel, new: list[str]) -> list[Finding]:

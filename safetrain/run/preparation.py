@@ -115,6 +115,7 @@ def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[F
     spec = task.spec
     with fetching(spec.settings.name, "model.config"):
         twin = Twin(spec.config, task.head, spec.settings.trust_remote_code)
+    spec.fixed = twin.fixed
     inputs = [name for rows in splits.values() for name in task.input_columns(rows)]
     inputs += [name for name in task.input_names if name == "token_type_ids"]
     try:

@@ -113,6 +113,17 @@ def test_adapter_head_moves_the_head_alone(safetrain, bert_classifier, tmp_path)
     }
 
 
+def test_tables_that_the_architecture_fixes_are_not_trained_and_then_lost(safetrain, marian, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [9, 8, 2], "labels": [7, 6, 2]}])
+    settings = [f"data.validation={data}", "train.lr=0.05", "train.precision=fp32"]
+
+    outcome = safetrain(f"model={marian}", f"data={data}", *settings).expect(0)
+
+    exported = hf.AutoModelForSeq2SeqLM.from_pretrained(outcome.folder / "model")
+    loss = exported(torch.tensor([[9, 8, 2]]), labels=torch.tensor([[7, 6, 2]])).loss.item()
+    assert loss == pytest.approx(outcome.report["metrics"]["validation"]["loss"], abs=1e-5)
+
+
 def test_a_head_with_no_weights_of_its_own_is_nothing_to_train(safetrain, marian, tmp_path):
     command = ["check", f"model={marian}", f"data={rows.write_csv(tmp_path / 'a.csv', rows.pairs(20))}", "adapter=head"]
 

@@ -24,7 +24,7 @@ def test_the_export_learns_and_a_pipeline_gives_the_reported_scores(safetrain, b
         f"model={bert}",
         f"data={rows.write_csv(tmp_path / 'a.csv', rows.labelled(300))}",
         f"data.test={rows.write_csv(tmp_path / 'b.csv', held_out)}",
-        *("train.lr=1e-2", "train.epochs=8", "train.precision=fp32"),
+        *("train.lr=5e-3", "train.epochs=16", "train.precision=fp32"),
     ).expect(0)
 
     classify = hf.pipeline("text-classification", str(outcome.folder / "model"))
@@ -37,7 +37,7 @@ def test_the_export_learns_and_a_pipeline_gives_the_reported_scores(safetrain, b
     assert metrics["validation"]["accuracy"] == 1
     assert metrics["test"]["accuracy"] == pytest.approx(accuracy_score(true, predicted)) == 26 / 30
     assert metrics["test"]["macro_f1"] == pytest.approx(f1_score(true, predicted, average="macro"))
-    assert [line["split"] for line in outcome.lines("metrics.jsonl") if "split" in line] == ["validation"] * 8 + [
+    assert [line["split"] for line in outcome.lines("metrics.jsonl") if "split" in line] == ["validation"] * 16 + [
         "test"
     ]
     assert classify("w1 " * 500, truncation=True)[0]["label"] == "spam"
