@@ -17,6 +17,7 @@ _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "search
 class Arguments:
     command: str
     overrides: list[str]
+    multirun: bool
     help: bool
     version: bool
     cfg: str | None
@@ -35,6 +36,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str]) -> Arguments:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--version", action="store_true")
     parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"))

@@ -13,23 +13,24 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
 
 from safetrain.config.schema import Config
 from safetrain.findings import Finding
 from safetrain.findings.text import render
-from safetrain.ranks.ending import CRASHED, SIGNALLED
+from safetrain.ranks.ending import DONE, SIGNALLED, STOPPED
+from safetrain.ranks.signals import on_stop_signals
 from safetrain.ranks.world import LAUNCHER_PID, STORE_FILE
 
 _POLL_SECONDS = 0.05
 # Once a rank has ended or a signal has come, the others get this long to end by themselves.
 _GRACE_SECONDS = 10.0
+_AFTER_VERDICT_SECONDS = 2.0
 
 
 def ranks_to_start(config: Config) -> int:
     if config.nproc != "auto":
         return config.nproc
-    if config.device not in ("auto", "cuda"):
+    if config.device not in ("auto", "cuda") or config.strategy.name == "dp":
         return 1
     import torch
 
@@ -41,13 +42,12 @@ def launch(argv: Sequence[str], count: int) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
     signalled: list[int] = []
 
-    def forward(number: int, frame: FrameType | None) -> None:
+    def forward(number: int) -> None:
         signalled.append(number)
         for process in ranks:
             process.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
-    with tempfile.TemporaryDirectory(prefix="safetrain-") as folder:
+    with tempfile.TemporaryDirectory(prefix="safetrain-") as folder, on_stop_signals(forward):
         try:
             for rank in range(count):
                 environment = rank_environment(rank, count, Path(folder) / "store")
@@ -57,8 +57,6 @@ def launch(argv: Sequence[str], count: int) -> int:
             for process in ranks:
                 process.kill()
                 process.wait()
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
 
 def rank_environment(rank: int, count: int, store: Path) -> dict[str, str]:
@@ -81,17 +79,22 @@ def rank_environment(rank: int, count: int, store: Path) -> dict[str, str]:
 
 
 def _supervise(ranks: list["subprocess.Popen[bytes]"], signalled: list[int]) -> int:
+    """Ranks exit with a status only once the ending has been told, and tell of a peer that was killed themselves."""
     deadline = float("inf")
-    while True:
-        statuses = [process.poll() for process in ranks]
-        for rank, status in enumerate(statuses):
-            if status is not None and status < 0 and not signalled:
-                message = f"a rank was killed by {signal.Signals(-status).name}"
-                fix = "if the system killed it for memory, lower nproc or train.micro_batch_tokens"
-                print(render(Finding("rank-failed", "error", message, fix, ranks=(rank,))), file=sys.stderr)
-                return CRASHED
-        if None not in statuses or time.monotonic() > deadline:
-            return SIGNALLED + signalled[0] if signalled else next((status for status in statuses if status), 0)
-        if signalled or any(statuses):
+    while None in (statuses := [process.poll() for process in ranks]) and time.monotonic() < deadline:
+        if any(status is not None and status > 0 for status in statuses):
+            deadline = min(deadline, time.monotonic() + _AFTER_VERDICT_SECONDS)
+        elif signalled or any(statuses):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(_POLL_SECONDS)
+    if signalled:
+        return SIGNALLED + signalled[0]
+    if told := [status for status in statuses if status is not None and status > 0]:
+        return told[0]
+    killed = {rank: signal.Signals(-status).name for rank, status in enumerate(statuses) if status}
+    if not killed:
+        return DONE
+    message = f"a rank was killed by {next(iter(killed.values()))}"
+    fix = "if the system killed it for memory, lower nproc or train.micro_batch_tokens"
+    print(render(Finding("rank-failed", "error", message, fix, ranks=tuple(killed))), file=sys.stderr)
+    return STOPPED

@@ -13,6 +13,7 @@ from safetrain import __version__
 from safetrain.cli.arguments import Arguments, parse
 from safetrain.cli.launch import launch, ranks_to_start
 from safetrain.cli.manual import explain, help_text
+from safetrain.cli.sweep import run_sweep
 from safetrain.config.compose import ConfigFile, compose, show_hydra
 from safetrain.config.validate import validate
 from safetrain.data.locate import locate
@@ -47,7 +48,9 @@ def main(argv: Sequence[str]) -> int:
             if world.is_main:
                 _answer(arguments)
             return DONE
-        return _start(argv, arguments, world)
+        # torch reads this when it is imported. Its C++ warnings are about choices that safetrain makes on purpose.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        return run_sweep(arguments, world) if arguments.multirun else _start(argv, arguments, world)
     except SafetrainError as error:
         if world.local_rank == 0:
             print(error, file=sys.stderr)
@@ -81,8 +84,6 @@ def _answer(arguments: Arguments) -> None:
 def _start(argv: Sequence[str], arguments: Arguments, world: World) -> int:
     config = validate(compose(arguments.overrides, ConfigFile(arguments.config_dir, arguments.config_name)))
     locate(config.data)  # A mistyped path is answered now, and not after the seconds that torch takes to import.
-    # torch reads this when it is imported. Its C++ warnings are about choices that safetrain makes on purpose.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if not world.launched and arguments.command != "prepare" and (count := ranks_to_start(config)) > 1:
         return launch(argv, count)
     from safetrain.run.commands import execute

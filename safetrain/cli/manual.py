@@ -20,6 +20,7 @@ _COMMON = (
     "train.max_steps",
     "train.batch_size",
     "train.lr",
+    "strategy.name",
     "nproc",
     "output_dir",
 )
@@ -34,6 +35,7 @@ Commands
   safetrain check SETTINGS     everything before step 1, then stop
   safetrain prepare SETTINGS   read, tokenise, scan and cache; loads no weights
   safetrain explain [CODE]     what a finding means and how to fix it
+  safetrain -m SETTINGS        a sweep, as in train.lr=1e-4,3e-4
 
 Settings, as key=value
 {settings}
@@ -54,7 +56,9 @@ def help_text() -> str:
     }
     for key in (keys()[name] for name in _COMMON):
         choices = f"{' | '.join(key.choices)}. " if key.choices else ""
-        lines[key.name] = choices + key.meaning + ("" if key.default is None else f" Default: {key.default}.")
+        lines[key.name.removesuffix(".name")] = (
+            choices + key.meaning + ("" if key.default is None else f" Default: {key.default}.")
+        )
     return _HELP.format(settings="\n".join(_paragraph(f"  {name:<19}", text) for name, text in lines.items()))
 
 

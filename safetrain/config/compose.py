@@ -1,25 +1,19 @@
 """Hydra's composition: defaults, then presets, then a config file, then the command line."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
-import yaml
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from safetrain.config.hydra_session import BUNDLED, as_usage_errors, hydra_at
 from safetrain.config.keys import defaults
 from safetrain.config.overrides import exists, quoted, rewrite
 from safetrain.config.schema import SHORTHANDS
 from safetrain.findings import usage_error
 
-_BUNDLED = Path(str(files("safetrain.configs")))
 _PRIMARY = "config"
 _PRESET_GROUPS = ("model", "data")
 
@@ -35,35 +29,37 @@ class ConfigFile:
 
 
 def presets(group: str) -> list[str]:
-    return sorted(path.stem for path in (_BUNDLED / group).glob("*.yaml"))
+    return sorted(path.stem for path in (BUNDLED / group).glob("*.yaml"))
 
 
 def compose(arguments: Sequence[str], file: ConfigFile, resolve: bool = True) -> Tree:
     """Every setting as plain containers, not yet validated."""
-    structural = [argument for argument in arguments if _is_structural(argument, file)]
+    structural = [argument for argument in arguments if is_structural(argument, file)]
     values = [rewrite(argument) for argument in arguments if argument not in structural]
-    OmegaConf.register_new_resolver("bundled", lambda name: str(_BUNDLED / name), replace=True)
-    with _as_usage_errors():
-        with _hydra(_BUNDLED):
+    with as_usage_errors():
+        with hydra_at(BUNDLED):
             typed = _layer(_PRIMARY, values)
-        stated = [_file_layer(file, structural), typed]
+        return complete([_file_layer(file, structural), typed], file, resolve)
+
+
+def complete(stated: list[Tree], file: ConfigFile, resolve: bool = True) -> Tree:
+    """What the user stated, over the presets that it names, over the defaults."""
+    with as_usage_errors():
         chosen, names = _preset_layers(_merged([defaults(), *stated]), file)
         return _merged([defaults(), *chosen, *stated, names], resolve)
 
 
 def show_hydra(flag: str, topic: str, file: ConfigFile) -> None:
     """Let Hydra print its own `--info TOPIC` or `--cfg hydra`."""
-    root, name, overrides = _primary(file)
-    with _as_usage_errors(), _hydra(root):
-        engine = GlobalHydra.instance().hydra
-        assert engine is not None
+    root, name, overrides = primary(file)
+    with as_usage_errors(), hydra_at(root) as engine:
         if flag == "info":
             engine.show_info(topic, name, overrides)
         else:
             engine.show_cfg(name, overrides, topic, package=None)
 
 
-def _is_structural(argument: str, file: ConfigFile) -> bool:
+def is_structural(argument: str, file: ConfigFile) -> bool:
     """Whether an argument is for Hydra itself, or picks from one of the user's own config groups."""
     name = argument.partition("=")[0].lstrip("+")
     if name.startswith(("hydra.", "hydra/", "~")):
@@ -72,22 +68,22 @@ def _is_structural(argument: str, file: ConfigFile) -> bool:
     return own_group and "=" in argument and name not in SHORTHANDS
 
 
-def _primary(file: ConfigFile) -> tuple[Path, str, list[str]]:
+def primary(file: ConfigFile) -> tuple[Path, str, list[str]]:
     """The folder and name of the primary config, and the override that puts the other folder on the search path."""
     if file.folder is None and file.name is None:
-        return _BUNDLED, _PRIMARY, []
+        return BUNDLED, _PRIMARY, []
     folder = (file.folder or Path()).resolve()
     if not folder.is_dir():
         raise usage_error(f"the config folder {file.folder} does not exist", "check --config-dir")
-    root, other = (folder, _BUNDLED) if file.name else (_BUNDLED, folder)
+    root, other = (folder, BUNDLED) if file.name else (BUNDLED, folder)
     return root, file.name or _PRIMARY, [f"hydra.searchpath=[{quoted(f'file://{other}')}]"]
 
 
 def _file_layer(file: ConfigFile, structural: list[str]) -> Tree:
-    root, name, overrides = _primary(file)
+    root, name, overrides = primary(file)
     if not overrides and not structural:
         return {}
-    with _hydra(root):
+    with hydra_at(root):
         return _layer(name, [*overrides, *structural])
 
 
@@ -102,10 +98,10 @@ def _preset_layers(stated: Tree, file: ConfigFile) -> tuple[list[Tree], Tree]:
         name = stated[group].get(key)
         if not isinstance(name, str) or exists(name):
             continue
-        root = next((r for r in (file.folder, _BUNDLED) if r and exists(str(r / group / f"{name}.yaml"))), None)
+        root = next((r for r in (file.folder, BUNDLED) if r and exists(str(r / group / f"{name}.yaml"))), None)
         if root is None:
             continue
-        with _hydra(root.resolve()):
+        with hydra_at(root.resolve()):
             layers.append(_layer(f"{group}/{name}", []))
         if key not in layers[-1].get(group, {}):
             raise usage_error(f"the preset {group}/{name}.yaml does not set {group}.{key}", f"add a `{key}:` line")
@@ -114,7 +110,11 @@ def _preset_layers(stated: Tree, file: ConfigFile) -> tuple[list[Tree], Tree]:
 
 
 def _layer(name: str, overrides: list[str]) -> Tree:
-    tree = cast(Tree, OmegaConf.to_container(hydra.compose(name, overrides)))
+    return as_layer(cast(Tree, OmegaConf.to_container(hydra.compose(name, overrides))))
+
+
+def as_layer(tree: Tree) -> Tree:
+    """Spell out shorthands such as `model: roberta`."""
     for section, default in defaults().items():
         if isinstance(default, dict) and not isinstance(tree.get(section, {}), dict):
             if section not in SHORTHANDS:
@@ -125,23 +125,3 @@ def _layer(name: str, overrides: list[str]) -> Tree:
 
 def _merged(layers: list[Tree], resolve: bool = False) -> Tree:
     return cast(Tree, OmegaConf.to_container(OmegaConf.merge(*layers), resolve=resolve))
-
-
-@contextmanager
-def _hydra(root: Path) -> Iterator[None]:
-    with hydra.initialize_config_dir(str(root), job_name="safetrain", version_base="1.3"):
-        yield
-
-
-@contextmanager
-def _as_usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        # The rest of Hydra's message is its search path or a link to its grammar.
-        message = " ".join(str(error).strip().split("\n\n")[0].split("\nSee https")[0].split())
-        if typed := getattr(error, "override", None):
-            message = f"{typed.lstrip('+')} cannot be parsed: {message}"
-        elif message.startswith("Ambiguous value"):
-            message = message.split(" 1. ")[0].replace("++", "") + "; one value is expected"
-        raise usage_error(message, "correct the setting; `safetrain --help` shows the forms") from None

@@ -15,7 +15,7 @@ from safetrain.config.schema import SHORTHANDS
 from safetrain.findings import usage_error
 
 
-def rewrite(argument: str) -> str:
+def rewrite(argument: str, sweeping: bool = False) -> str:
     """One `key=value` argument as a Hydra override that sets a key of the schema."""
     name, equals, value = argument.partition("=")
     if not equals:
@@ -32,7 +32,9 @@ def rewrite(argument: str) -> str:
     if name not in keys():
         raise unknown_key(name)
     key = keys()[name]
-    return f"++{name}={_text_value(key, value) if key.takes_text else value}"
+    if key.takes_text:
+        value = _text_choices(key, value) if sweeping else _text_value(key, value)
+    return f"++{name}={value}"
 
 
 def exists(path: str) -> bool:
@@ -47,6 +49,15 @@ def literal(text: str) -> str:
 
 def quoted(text: str) -> str:
     return QuotedString(text=text, quote=Quote.single).with_quotes()
+
+
+def _text_choices(key: Key, value: str) -> str:
+    """In a sweep a comma separates choices, unless it is in quotes or brackets, or in a path that exists."""
+    if exists(value) or value.startswith(",") or value.endswith(","):
+        return _text_value(key, value)
+    inner = match[1] if (match := re.fullmatch(r"choice\((.*)\)", value)) else value
+    choices = re.findall(r"""\s*('[^']*'(?=,|$)|"[^"]*"(?=,|$)|\[.*?\](?=,|$)|(?:\$\{.*?\}|[^,])+)""", inner)
+    return ",".join(_text_value(key, choice) for choice in choices or [""])
 
 
 def _text_value(key: Key, value: str) -> str:

@@ -11,7 +11,7 @@ from safetrain.config.schema import Config
 # Data files count by their contents, so their paths are here too.
 _INCIDENTAL: dict[str, Any] = {
     "data": {"cache_dir", "path", "validation", "test", "target_file", "validation_target_file"},
-    "checks": {"allow", "fail_on", "dry_run", "max_bad_fraction"},
+    "checks": {"allow", "fail_on", "dry_run", "stall_seconds", "max_bad_fraction"},
     "train": {"epochs", "max_steps", "micro_batch_tokens", "gradient_checkpointing"},
     **dict.fromkeys(("eval", "generate", "strategy", "device", "nproc", "output_dir"), True),
 }

@@ -19,7 +19,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 # `model=x` is short for `model.name=x`, and so on.
-SHORTHANDS = {"model": "name", "data": "path", "adapter": "name"}
+SHORTHANDS = {"model": "name", "data": "path", "adapter": "name", "strategy": "name"}
 
 
 class Section(BaseModel):
@@ -129,6 +129,8 @@ class ChecksConfig(Section):
     """The least severity that refuses a run."""
     dry_run: bool = True
     """Rehearse on every rank before step 1."""
+    stall_seconds: Annotated[float, Field(ge=1, le=1e6)] | Auto = "auto"
+    """With several ranks, how long one may be silent, or all idle, before the job is ended. `auto` is 600."""
 
 
 class TrainConfig(Section):
@@ -166,6 +168,8 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every: Count | Literal["epoch"] = "epoch"
     """Steps between validations. There is always one at the end."""
+    metric: Text = "loss"
+    """The validation score that ranks the trials of a sweep. Lower is better for `loss` and `perplexity`."""
     max_rows: Count | None = None
     """Score a fixed random sample of this many validation rows."""
 
@@ -175,6 +179,15 @@ class GenerateConfig(Section):
     """`auto` follows the longest training target."""
     num_beams: Count = 1
     """1 is greedy decoding."""
+
+
+class StrategyConfig(Section):
+    name: Literal["auto", "ddp", "dp", "fsdp", "zero1", "zero2", "zero3"] = "auto"
+    """`auto` is DDP for several ranks, or the stage of a DeepSpeed config; `strategy=` is short for this."""
+    offload: bool = False
+    """Keep the optimizer's state in main memory, and under `fsdp` and `zero3` the weights too."""
+    deepspeed_config: Text | None = None
+    """Your own DeepSpeed JSON, for what safetrain has no key for."""
 
 
 class Config(Section):
@@ -187,12 +200,11 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     generate: GenerateConfig = GenerateConfig()
-    strategy: Literal["auto", "ddp"] = "auto"
-    """`auto` is DDP for several ranks."""
+    strategy: StrategyConfig = StrategyConfig()
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""
     nproc: Count | Auto = "auto"
-    """Ranks to start when no launcher did. `auto` is one for each visible GPU."""
+    """Ranks to start when no launcher did. `auto` is one for each visible GPU, or 1 under `strategy=dp`."""
     output_dir: Text | None = None
     """The run folder; by default `outputs/<model>-<data>-<hash>`."""
 

@@ -11,9 +11,11 @@ from safetrain.models.hub import HfModel, Tokenizer
 FORMAT = 1
 
 
-def export(model: HfModel, tokenizer: Tokenizer | None, recipe: Mapping[str, Any], folder: Path) -> None:
-    """`recipe` says how rows were encoded, which the weights and the tokenizer alone do not."""
-    model.save_pretrained(folder)
+def export(
+    model: HfModel, state: dict[str, Any] | None, tokenizer: Tokenizer | None, recipe: Mapping[str, Any], folder: Path
+) -> None:
+    """`state` stands in for the weights of a sharded model. `recipe` says how rows were encoded."""
+    model.save_pretrained(folder, state_dict=state)
     if tokenizer is not None:
         tokenizer = copy.deepcopy(tokenizer)
         # So that pipeline(..., truncation=True) cuts where training did, and never past the position table.

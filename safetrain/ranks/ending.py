@@ -15,6 +15,8 @@ class Ending:
     findings: tuple[Finding, ...] = ()
     traceback: str | None = None
     failed_ranks: tuple[int, ...] = ()
+    # A broken connection, which is most often the echo of trouble on another rank.
+    is_echo: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "findings": [finding.to_dict() for finding in self.findings]}
@@ -22,13 +24,15 @@ class Ending:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Ending":
         findings = tuple(Finding.from_dict(finding) for finding in data["findings"])
-        return cls(data["exit_status"], findings, data["traceback"], tuple(data["failed_ranks"]))
+        return cls(data["exit_status"], findings, data["traceback"], tuple(data["failed_ranks"]), data["is_echo"])
 
 
 def combine(endings: Mapping[int, Ending], world_size: int) -> Ending:
     """Each cause appears once. It names its ranks, unless all ranks found it alike in the data or the config."""
     findings = merge(
-        replace(finding, ranks=(rank,)) for rank, ending in sorted(endings.items()) for finding in ending.findings
+        replace(finding, ranks=finding.ranks or (rank,))
+        for rank, ending in sorted(endings.items())
+        for finding in ending.findings
     )
     failed = {rank: ending for rank, ending in sorted(endings.items()) if ending.exit_status != DONE}
     return Ending(
@@ -42,7 +46,7 @@ def combine(endings: Mapping[int, Ending], world_size: int) -> Ending:
 
 def _named(finding: Finding, world_size: int) -> tuple[int, ...]:
     everywhere = len(finding.ranks) == world_size
-    return () if everywhere and finding.code != "rank-failed" else finding.ranks
+    return () if everywhere and finding.code not in ("rank-failed", "collective-failed") else finding.ranks
 
 
 def agree(endings: Sequence[Mapping[str, Any]]) -> Ending:

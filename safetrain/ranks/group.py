@@ -7,14 +7,19 @@ or a peer is stuck in an all-reduce, and a rank that takes an hour to tokenise t
 import json
 import os
 import time
+from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from safetrain.ranks.world import STORE_FILE, World
+from safetrain.ranks.pulse import Pulse
+from safetrain.ranks.vigil import BUSY_ALLOWANCE
+from safetrain.ranks.world import STORE_FILE, TRIAL, World
 
 _LONGEST_PAUSE = 0.1
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 T = TypeVar("T")
 
@@ -26,6 +31,11 @@ class Group:
         # A blocking wait holds a client's lock, and the process group does such waits: it gets its own client.
         self._messages = dist.PrefixStore("messages", self._store.clone())  # type: ignore[attr-defined]
         self._round = 0
+        self._opened_collectives = False
+        self.pulse = Pulse()
+        # torchrun keeps the store in its agent, and a sweep in the process that runs the sweep.
+        elsewhere = STORE_FILE in os.environ or TRIAL in os.environ or os.environ.get(_AGENT_STORE) == "True"
+        self.store_host = 0 if world.launched and not elsewhere else None
 
     def post(self, key: str, value: Any) -> None:
         self._messages.set(key, json.dumps(value))
@@ -35,6 +45,10 @@ class Group:
 
     def read(self, key: str) -> Any:
         return json.loads(self._messages.get(key))
+
+    def read_each(self, prefix: str, ranks: Iterable[int]) -> dict[int, Any]:
+        """What those ranks have posted so far under `prefix/rank`."""
+        return {rank: self.read(f"{prefix}/{rank}") for rank in ranks if self.has(f"{prefix}/{rank}")}
 
     def claim(self, key: str) -> bool:
         """True for the first rank that asks."""
@@ -53,6 +67,7 @@ class Group:
     def exchange(self, value: Any) -> list[Any]:
         """Every rank gives a JSON value and gets all of them, in rank order."""
         self._round += 1
+        self.pulse.milestone()
         keys = [f"{self._round}/{rank}" for rank in range(self.world.size)]
         self.post(keys[self.world.rank], value)
         self.wait(keys)
@@ -67,21 +82,22 @@ class Group:
         dist.all_gather_object(values, value)
         return values
 
-    def open_collectives(self, device: torch.device) -> None:
+    def open_collectives(self, device: torch.device, stall_seconds: float) -> None:
         """Start the process group: NCCL on GPUs, gloo elsewhere."""
-        if not self.world.launched or dist.is_initialized():
-            return
-        on_gpu = device.type == "cuda"
+        on_gpu = self.pulse.spins_when_waiting = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("collectives", self._store),
             rank=self.world.rank,
             world_size=self.world.size,
             device_id=device if on_gpu else None,
+            # The watchdog must come first: this time-out would blame the rank that waits.
+            timeout=timedelta(seconds=max(2 * BUSY_ALLOWANCE * stall_seconds, 1800)),
         )
+        self._opened_collectives = True
 
     def close_collectives(self) -> None:
-        if self.world.launched and dist.is_initialized():
+        if self._opened_collectives:
             dist.destroy_process_group()
 
 
@@ -91,9 +107,11 @@ def _connect(world: World) -> dist.Store:
     store: dist.Store
     if path := os.environ.get(STORE_FILE):
         store = dist.FileStore(path)
+    elif TRIAL in os.environ:
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
     else:
         store, _, _ = next(dist.rendezvous("env://"))
     # torchrun keeps its store across restarts, and a process may do one run after another.
-    attempt = f"safetrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    attempt = f"safetrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{os.environ.get(TRIAL, 'run')}"
     run = store.add(f"{attempt}/runs of rank {world.rank}", 1)
     return dist.PrefixStore(f"{attempt}/{run}", store)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 # Set by `nproc=N`, whose ranks meet in a file and so open no rendezvous port.
 STORE_FILE = "SAFETRAIN_STORE_FILE"
 LAUNCHER_PID = "SAFETRAIN_LAUNCHER_PID"
+# Set by a sweep for the process that runs one trial.
+TRIAL = "SAFETRAIN_TRIAL"
 
 
 @dataclass(frozen=True)
@@ -25,5 +27,5 @@ class World:
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return cls()
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or local_rank + 1)
         return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local_rank, local_size, launched=True)

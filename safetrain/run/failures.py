@@ -1,11 +1,10 @@
 """From an exception on this rank to the ending that it stands for."""
 
-import signal
+import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 import torch
 
@@ -13,9 +12,12 @@ from safetrain.config.schema import Config
 from safetrain.findings import Finding, SafetrainError
 from safetrain.findings.codes import INVALID_CONFIG
 from safetrain.findings.text import describe_error
+from safetrain.ranks.blame import NETWORK_ADVICE
 from safetrain.ranks.ending import CRASHED, SIGNALLED, STOPPED, WRONG_COMMAND, Ending
+from safetrain.ranks.pulse import DRY_RUN, HANDSHAKE, Pulse, describe_place
+from safetrain.ranks.signals import on_stop_signals
 
-DRY_RUN = "the dry run"
+_BROKEN_CONNECTION = re.compile(r"Connection (closed|reset|refused)|Broken pipe|/gloo/transport/")
 
 
 class Signalled(BaseException):
@@ -30,39 +32,38 @@ def signals_raise() -> Iterator[Callable[[], None]]:
     armed = threading.Event()
     armed.set()
 
-    def handle(number: int, frame: FrameType | None) -> None:
+    def handle(number: int) -> None:
         if armed.is_set():
             armed.clear()
             raise Signalled(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    with on_stop_signals(handle):
         yield armed.clear
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
-def ending_of(error: BaseException, phase: str, config: Config, several_ranks: bool) -> Ending:
+def ending_of(error: BaseException, pulse: Pulse, several_ranks: bool, less_memory: str) -> Ending:
+    """`less_memory` is the fix to offer if memory ran out."""
     if isinstance(error, Signalled):
         return Ending(SIGNALLED + error.number)
     if isinstance(error, SafetrainError):
         findings = tuple(error.report.findings)
         return Ending(WRONG_COMMAND if any(f.code == INVALID_CONFIG for f in findings) else STOPPED, findings)
-    trace = "".join(traceback.format_exception(error))
+    trace, place = "".join(traceback.format_exception(error)), describe_place(pulse.phase, pulse.step)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return Ending(STOPPED, (_out_of_memory(phase, config),), trace)
-    message, fix = f"{phase} raised {describe_error(error)}", "see the traceback in report.json"
-    if phase == DRY_RUN:
-        code = "rank-failed" if several_ranks else "dry-run-failed"
-        return Ending(STOPPED, (Finding(code, "error", message, fix),), trace)
-    return Ending(CRASHED, (Finding("rank-failed", "error", message, fix),) if several_ranks else (), trace)
+        return Ending(STOPPED, (Finding("out-of-memory", "error", f"{place} ran out of memory", less_memory),), trace)
+    status, code, fix = CRASHED, "rank-failed", "see the traceback in report.json"
+    if pulse.phase == HANDSHAKE:
+        status, code, fix = STOPPED, "collective-failed", NETWORK_ADVICE
+    elif pulse.phase == DRY_RUN:
+        status, code = STOPPED, code if several_ranks else "dry-run-failed"
+    elif not several_ranks:
+        return Ending(CRASHED, (), trace)
+    is_echo = isinstance(error, torch.distributed.DistError) or bool(_BROKEN_CONNECTION.search(str(error)))
+    return Ending(status, (Finding(code, "error", f"{place} raised {describe_error(error)}", fix),), trace, (), is_echo)
 
 
-def _out_of_memory(phase: str, config: Config) -> Finding:
-    budget = config.train.micro_batch_tokens
-    remedies = [f"train.micro_batch_tokens={budget // 4}"] if budget != "auto" and budget >= 4 else []
+def less_memory(config: Config, largest_batch: int) -> str:
+    """`largest_batch` is the most tokens in any forward pass so far planned, which may be well under the budget."""
+    remedies = [f"train.micro_batch_tokens={largest_batch // 2}"] if largest_batch > 1 else []
     remedies += [] if config.train.gradient_checkpointing else ["train.gradient_checkpointing=true"]
-    fix = ", or ".join([*remedies, "lower data.max_length"])
-    return Finding("out-of-memory", "error", f"{phase} ran out of memory", fix)
+    return ", or ".join([*remedies, "lower data.max_length"])

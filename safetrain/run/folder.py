@@ -1,4 +1,4 @@
-"""The run folder. Only rank 0 writes to it."""
+"""The run folder. One rank writes to it."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from safetrain.config.overrides import exists
 from safetrain.config.record import identity, to_yaml
 from safetrain.config.schema import Config
 from safetrain.data.cache import cache_key
@@ -34,34 +35,31 @@ def run_folder_path(config: Config, locations: Mapping[str, Location]) -> Path:
     return Path("outputs") / "-".join(re.sub(r"[^\w.\-]+", "_", name)[:48] for name in names)
 
 
+def check_usable(path: Path) -> None:
+    existing = next(folder for folder in (path, *path.absolute().parents) if exists(str(folder)))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise usage_error(f"{existing} is not a folder that you can write to", "choose another output_dir")
+    present, config = [name for name in _FILES if (path / name).exists()], path / "config.yaml"
+    if present and not (config.is_file() and config.read_bytes().startswith(_SIGNATURE.encode())):
+        raise usage_error(f"{path} holds {listed(present)}, which safetrain did not write", "choose another output_dir")
+
+
 class RunFolder:
     def __init__(self, path: Path, trains: bool) -> None:
         """Nothing is written until `claim`. A command that does not train leaves a training run's files alone."""
-        self._check(path)
         holds_run = (path / "model").exists() or (path / "metrics.jsonl").exists()
         self.path = path / "check" if holds_run and not trains else path
-        self._claimed = False
-
-    @staticmethod
-    def _check(path: Path) -> None:
-        existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise usage_error(f"{existing} is not a folder that you can write to", "choose another output_dir")
-        present, config = [name for name in _FILES if (path / name).exists()], path / "config.yaml"
-        if present and not (config.is_file() and config.read_bytes().startswith(_SIGNATURE.encode())):
-            raise usage_error(
-                f"{path} holds {listed(present)}, which safetrain did not write", "choose another output_dir"
-            )
+        self.claimed = False
 
     def claim(self, config: Config) -> list[Finding]:
         """Make the folder this run's. What an earlier run trained is moved aside, never deleted."""
-        findings = [] if self._claimed else self._clear()
-        self._claimed = True
+        findings = [] if self.claimed else self._clear()
+        self.claimed = True
+        self.path.mkdir(parents=True, exist_ok=True)
         self._write("config.yaml", [_SIGNATURE, to_yaml(config)])
         return findings
 
     def _clear(self) -> list[Finding]:
-        self.path.mkdir(parents=True, exist_ok=True)
         present = [self.path / name for name in _FILES if (self.path / name).exists()]
         if not (self.path / "model").exists():
             for file in present[1:]:

@@ -1,9 +1,10 @@
 """One command on one rank, from joining the others to the report and the exit status."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from safetrain.checks.waivers import refuses, waive
 from safetrain.config.schema import Config
@@ -13,13 +14,15 @@ from safetrain.findings.report import DryRun, Status
 from safetrain.findings.text import counted
 from safetrain.ranks.ending import CRASHED, DONE, SIGNALLED, STOPPED, WRONG_COMMAND, Ending, agree
 from safetrain.ranks.group import Group
+from safetrain.ranks.pulse import DRY_RUN, describe_place
 from safetrain.ranks.watchdog import Watchdog
 from safetrain.ranks.world import World
-from safetrain.run.failures import DRY_RUN, Signalled, ending_of, signals_raise
-from safetrain.run.folder import RunFolder, run_folder_path
+from safetrain.run.failures import Signalled, ending_of, less_memory, signals_raise
+from safetrain.run.folder import RunFolder, check_usable, run_folder_path
 from safetrain.run.terminal import Terminal
 
-PREPARATION = "preparation"
+_AUTO_STALL_SECONDS = 600.0
+_STACK_LINES_SHOWN = 12
 
 
 class _AgreedStop(Exception):
@@ -29,27 +32,29 @@ class _AgreedStop(Exception):
 
 
 class Session:
-    """`config` gains what `auto` picked as the run goes. `folder` exists on rank 0 alone."""
+    """`config` gains what `auto` picked as the run goes. Rank 0 speaks and writes, as long as it is alive."""
 
-    def __init__(self, config: Config, trains: bool) -> None:
-        self.config, self._trains = config, trains
+    def __init__(self, command: str, config: Config) -> None:
+        self.command, self.config = command, config
+        self.stall_seconds = (
+            _AUTO_STALL_SECONDS if config.checks.stall_seconds == "auto" else config.checks.stall_seconds
+        )
         self.world = World.from_environment()
         self.group = Group(self.world)
         self.report = Report(dry_runs=["not run"] * self.world.size)
         self.terminal = Terminal()
-        self.folder: RunFolder | None = None
-        self.phase = PREPARATION
+        self._folder: RunFolder | None = None
+        self.largest_batch = 0
         self.has_stepped = False
         # Undone before the last words are printed, also when the watchdog's thread prints them.
         self.on_conclusion = ExitStack()
 
     def execute(self, command: Callable[["Session"], None]) -> int:
-        watchdog = Watchdog(self.group, self._conclude)
+        watchdog = Watchdog(self.group, self.stall_seconds, self._conclude)
         with signals_raise() as hold_signals:
             try:
                 try:
-                    with self.together():
-                        self._open_folder()
+                    self._open_folder()
                     command(self)
                     self.group.exchange("done")
                 finally:
@@ -57,7 +62,9 @@ class Session:
             except _AgreedStop as stop:
                 status = watchdog.finish(stop.ending)
             except (Exception, Signalled) as error:
-                return watchdog.fail(self._ending_of(error))
+                status = watchdog.fail(self._ending_of(error))
+                if self.world.size > 1:
+                    return status  # Peers may be stuck in a collective, and closing would wait for them.
             else:
                 status = watchdog.finish(Ending())
         self.group.close_collectives()
@@ -85,30 +92,48 @@ class Session:
         if self.world.is_main:
             self.terminal.findings(findings)
 
-    def _open_folder(self) -> None:
-        self.locations = locate(self.config.data)
+    def summarise(self, lines: Iterable[tuple[str, str]]) -> None:
         if self.world.is_main:
+            self.terminal.table(lines)
+
+    @property
+    def folder(self) -> RunFolder:
+        assert self._folder is not None
+        return self._folder
+
+    def _open_folder(self) -> None:
+        """Rank 0 names the folder: a name with the time in it would differ from rank to rank."""
+        with self.together():
+            self.locations = locate(self.config.data)
             path = run_folder_path(self.config, self.locations)
-            self.folder = RunFolder(path, self._trains)
-            self.config = self.config.updated({"output_dir": str(path)})
+            if self.world.is_main:
+                check_usable(path)
+        path = Path(self.group.exchange(str(path))[0])
+        self._folder = RunFolder(path, trains=self.command == "train")
+        self.config = self.config.updated({"output_dir": str(path)})
 
     def _ending_of(self, error: BaseException) -> Ending:
-        return ending_of(error, self.phase, self.config, self.world.size > 1)
+        return ending_of(error, self.group.pulse, self.world.size > 1, less_memory(self.config, self.largest_batch))
 
     def _conclude(self, ending: Ending) -> None:
         self.on_conclusion.close()
         report, status = self.report, ending.exit_status
         report.findings += ending.findings
         report.status, report.traceback = self._status(status), ending.traceback
-        if self.phase == DRY_RUN and status != DONE:
+        if self.group.pulse.phase == DRY_RUN and status != DONE:
             report.dry_runs = [self._dry_run_of(rank, ending) for rank in range(self.world.size)]
         if status == CRASHED and ending.traceback:
             self.terminal.complain(ending.traceback)
+        elif ending.traceback and any(finding.code == "rank-stalled" for finding in ending.findings):
+            heading, *frames = ending.traceback.splitlines()
+            self.terminal.complain("\n".join([heading, *frames[-_STACK_LINES_SHOWN:]]))
         self.terminal.findings(ending.findings)
-        if status == WRONG_COMMAND or self.folder is None:
+        if status == WRONG_COMMAND or self._folder is None:
             return
         try:
-            self.tell(self.folder.claim(self.config))
+            moved = self.folder.claim(self.config)
+            report.findings += moved
+            self.terminal.findings(moved)
             self.folder.write_report(report)
         except OSError as error:
             self.terminal.complain(f"report.json could not be written in {self.folder.path}: {error}")
@@ -117,7 +142,7 @@ class Session:
 
     def _status(self, exit_status: int) -> Status:
         if exit_status == DONE:
-            return "finished" if self._trains else "checked"
+            return "finished" if self.command == "train" else "checked"
         if exit_status > SIGNALLED:
             return "interrupted"
         return "refused" if exit_status == STOPPED and not self.has_stepped else "failed"
@@ -127,7 +152,6 @@ class Session:
         return "failed" if rank in ending.failed_ranks else self.report.dry_runs[rank]
 
     def _last_words(self, exit_status: int) -> None:
-        assert self.folder is not None
         report, where = self.report, f"report: {self.folder.path / 'report.json'}"
         if report.status == "finished":
             self.terminal.say(f"finished; model: {self.folder.path / 'model'}")
@@ -140,4 +164,6 @@ class Session:
             more = f"`safetrain explain {causes[0].code}` says more"
             self.terminal.complain(f"refused before step 1 for {counted(len(causes), 'finding')}; {more}; {where}")
         else:
-            self.terminal.complain(f"failed in {self.phase}; {where}")
+            self.terminal.complain(
+                f"failed in {describe_place(self.group.pulse.phase, self.group.pulse.step)}; {where}"
+            )

@@ -45,12 +45,16 @@ def describe_training(job: Job, built: Built, hardware: Hardware) -> Lines:
     new = dict.fromkeys(name.rpartition(".")[0] for name in built.new_weights)
     facts += ["random weights"] if not config.model.pretrained else [f"new: {listed(new, 3)}"] if new else []
     yield "model", f"{config.model.name} ({type(built.model).__name__}; {'; '.join(facts)})"
-    ranks = hardware.world.size
-    layout = (
-        "one process" if ranks == 1 and config.strategy == "ddp" else f"{config.strategy}, {counted(ranks, 'rank')}"
+    ranks, name = hardware.world.size, config.strategy.name
+    spread = counted(len(hardware.replicas), "device") if name == "dp" else counted(ranks, "rank")
+    layout = "one process" if ranks == 1 and name == "ddp" else f"{name}, {spread}"
+    yield (
+        "strategy",
+        f"{layout} on {hardware.device.type}, {hardware.precision}"
+        + (", offloaded" if config.strategy.offload else ""),
     )
-    yield "strategy", f"{layout} on {hardware.device.type}, {hardware.precision}"
-    length = f"{plan.steps:,} of {counted(plan.batch_size, 'row')} ({plan.steps / plan.steps_per_epoch:.3g} epochs)"
+    epochs = f"{plan.steps / plan.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
+    length = f"{plan.steps:,} of {counted(plan.batch_size, 'row')} ({epochs} epoch{'s' * (epochs != '1')})"
     yield "steps", f"{length}; {config.train.optimizer}, lr {config.train.lr:g}, {config.train.schedule}"
 
 

@@ -14,7 +14,6 @@ def new_accelerator(hardware: Hardware) -> Accelerator:
         # Without this, ranks on the CPU each see one process and train unsynchronised, with no warning.
         cpu=hardware.device.type == "cpu",
         mixed_precision="no" if hardware.precision == "fp32" else hardware.precision,
-        gradient_accumulation_steps=1,
         kwargs_handlers=[
             DistributedDataParallelKwargs(
                 # Which parameters a step uses can change from step to step, as with LayerDrop or routed experts.
@@ -24,6 +23,9 @@ def new_accelerator(hardware: Hardware) -> Accelerator:
                 gradient_as_bucket_view=True,
             )
         ],
+    )
+    accelerator.gradient_accumulation_steps = (
+        1  # The environment can override the argument; the step weights its own loss.
     )
     running = (accelerator.num_processes, accelerator.device.type)
     if running != (hardware.world.size, hardware.device.type):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from safetrain.config.schema import Config
+from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
 from safetrain.strategies.hardware import Hardware
 from safetrain.tasks.batch import Batch
@@ -22,10 +22,19 @@ ComputeTerms = Callable[[Any, Batch], Terms]
 class Engine(ABC):
     """A model and its optimizer, placed on the devices. Every rank calls every method, in the same order."""
 
-    name: ClassVar[str]
+    # Each rank holds only a part of the training state.
+    shards_state: ClassVar[bool] = False
+    # Forward or backward passes are collectives, so all ranks must run equally many.
+    in_lockstep: ClassVar[bool] = False
 
-    def __init__(self, model: HfModel, hardware: Hardware, config: Config) -> None:
+    def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
+        """`model` is on the CPU, with the same weights on every rank."""
         self.model, self.hardware, self.config = model, hardware, config
+
+    @classmethod
+    def vet(cls, config: Config, hardware: Hardware) -> list[Finding]:
+        """What can be said against these settings before anything is loaded."""
+        return []
 
     @abstractmethod
     def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Terms, last: bool) -> Tensor:
@@ -38,21 +47,22 @@ class Engine(ABC):
     def update(self, lr: float) -> float:
         """Clip, step and clear. Returns the norm before clipping; if that is not finite, no weight has changed."""
 
-    @abstractmethod
-    def discard(self) -> None:
-        """Clear the gradients without a step."""
-
-    @abstractmethod
-    def autocast(self) -> AbstractContextManager[Any]: ...
-
     @property
-    def absorbs_overflow(self) -> bool:
-        """Whether an infinite gradient is loss scaling at work, which the next step corrects."""
-        return False
+    def loss_scale(self) -> float | None:
+        """Under fp16. While it is above 1, an infinite gradient is only the scale finding its level."""
+        return None
+
+    def autocast(self) -> torch.autocast:
+        hardware = self.hardware
+        return torch.autocast(hardware.device.type, hardware.half_dtype, enabled=hardware.half_dtype is not None)
 
     def unused_parameters(self) -> list[str]:
         """Those that the micro-batches since the last update gave no gradient."""
         return [name for name, each in self.model.named_parameters() if each.requires_grad and each.grad is None]
+
+    def whole_state(self) -> dict[str, Tensor] | None:
+        """On rank 0, the weights to save; None where the model itself holds them whole."""
+        return None
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over ranks, on the device."""
@@ -64,6 +74,20 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of the devices' memory, so that another engine can be built."""
 
+    def _assemble(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Gather one tensor at a time into rank 0's main memory. Tied weights stay one tensor."""
+        state, copies = self.model.state_dict(keep_vars=True), {}
+        for part in state.values():
+            if id(part) not in copies:
+                gathered = whole(part).detach()
+                copies[id(part)] = gathered.to("cpu", copy=True) if self.hardware.world.is_main else torch.empty(0)
+        return {name: copies[id(part)] for name, part in state.items()}
+
 
 def share_of_loss(terms: Terms, totals: Terms) -> Tensor:
     return torch.stack([term / totals[name].clamp(min=1) for name, term in terms.items()]).sum()
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from safetrain.config.schema import Config
-from safetrain.findings import usage_error
+from safetrain.findings import refusal, usage_error
 from safetrain.findings.text import counted
 from safetrain.ranks.world import World
 
@@ -16,6 +16,12 @@ class Hardware:
     world: World
     device: torch.device
     precision: str
+    # The devices that this process computes on: several only under `strategy=dp`.
+    replicas: tuple[torch.device, ...]
+
+    @property
+    def half_dtype(self) -> torch.dtype | None:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
 
     @property
     def default_token_budget(self) -> int:
@@ -32,14 +38,35 @@ def choose_hardware(config: Config, world: World) -> Hardware:
         raise usage_error(f"{torch.cuda.get_device_name(device)} has no bf16", "train.precision=fp16")
     elif precision == "fp16" and device.type == "cpu":
         raise usage_error("fp16 needs a GPU", "train.precision=bf16")
+    _check_accelerate_launch(precision)
     if config.train.deterministic:
         # cuBLAS reads this once, when it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    return Hardware(world, device, precision)
+    return Hardware(world, device, precision, all_devices(device) if config.strategy.name == "dp" else (device,))
+
+
+def all_devices(first: torch.device) -> tuple[torch.device, ...]:
+    return (
+        tuple(torch.device("cuda", i) for i in range(torch.cuda.device_count())) if first.type == "cuda" else (first,)
+    )
+
+
+def _check_accelerate_launch(precision: str) -> None:
+    """`accelerate launch` passes its flags on in the environment, where they would be ignored or win unnoticed."""
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if asked not in ("no", precision):
+        message = f"accelerate was launched with {asked}, and this run has train.precision={precision}"
+        raise refusal("engine-config-conflict", message, f"train.precision={asked}, or launch without mixed precision")
+    for flag, strategy in (("FSDP", "fsdp"), ("DEEPSPEED", "zero2")):
+        if os.environ.get(f"ACCELERATE_USE_{flag}", "").lower() == "true":
+            fix = f"launch without --use_{flag.lower()}, and set strategy={strategy}"
+            raise refusal("engine-config-conflict", "accelerate was launched with an engine of its own", fix)
 
 
 def _device(asked: str, world: World) -> torch.device:
+    if asked == "auto" and os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        asked = "cpu"
     if asked == "cuda" or (asked == "auto" and torch.cuda.is_available()):
         if (gpus := torch.cuda.device_count()) == 0:
             raise usage_error(

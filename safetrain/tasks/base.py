@@ -38,6 +38,7 @@ class Task(ABC):
     head: ClassVar[Head]
     # The keys under `data.` that mean something to this task and not to all.
     own_settings: ClassVar[frozenset[str]]
+    metric_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, config: Config, spec: ModelSpec, source: Source) -> None:
         """`source` is the training file. Its columns are recorded in `self.config`, and other splits must match."""
@@ -133,7 +134,8 @@ class Task(ABC):
         return self.forward(model, batch)[0]
 
     @abstractmethod
-    def score(self, model: HfModel, batch: Batch) -> Scored: ...
+    def score(self, model: HfModel, batch: Batch, in_lockstep: bool) -> Scored:
+        """`in_lockstep` says that every forward pass is a collective, which matters to generation."""
 
     @abstractmethod
     def metrics(self, rows: Rows, predictions: Mapping[int, Any], loss: float) -> dict[str, float]:

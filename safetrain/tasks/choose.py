@@ -23,6 +23,8 @@ def choose_task(config: Config, spec: ModelSpec, source: Source) -> Task:
     for other in TASKS.values():
         if foreign := sorted(_given(config.data) & other.own_settings - kind.own_settings):
             raise usage_error(f"data.{foreign[0]} means nothing to {kind.name}", f"remove it, or set task={other.name}")
+    if config.eval.metric not in kind.metric_names:
+        raise usage_error(f"{kind.name} has no metric {config.eval.metric}", f"choose from {listed(kind.metric_names)}")
     return kind(config, spec, source)
 
 

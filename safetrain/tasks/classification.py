@@ -28,6 +28,7 @@ class Classification(Task):
     name = "classification"
     head = Head("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", False)
     own_settings = frozenset({"text_pair", "label", "labels", "unlabelled"})
+    metric_names = ("loss", "accuracy", "macro_f1")
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
         data = self.config.data
@@ -82,7 +83,7 @@ class Classification(Task):
         encoded = encoded.with_column("labels", class_ids)
         return encoded, [*faults, *stray_labels(encoded, self.classes)]
 
-    def score(self, model: HfModel, batch: Batch) -> Scored:
+    def score(self, model: HfModel, batch: Batch, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
         pairs = zip(batch.inputs["labels"].tolist(), output.logits.argmax(-1).tolist(), strict=True)
         return Scored(sums, list(pairs))

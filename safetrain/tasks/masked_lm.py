@@ -29,6 +29,7 @@ class MaskedLM(Task):
     name = "masked_lm"
     head = Head("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING", True)
     own_settings = frozenset({"block_size", "mask_token_id", "mask_probability"})
+    metric_names = ("loss", "perplexity", "accuracy")
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
         data = self.config.data
@@ -120,7 +121,7 @@ class MaskedLM(Task):
         )
         return {**row, "input_ids": np.where(chosen, hidden, ids), "labels": np.where(chosen, ids, IGNORED)}
 
-    def score(self, model: HfModel, batch: Batch) -> Scored:
+    def score(self, model: HfModel, batch: Batch, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
         return Scored(sums, token_hits(output.logits, batch.inputs["labels"]))
 

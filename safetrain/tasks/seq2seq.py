@@ -32,6 +32,7 @@ class Seq2Seq(Task):
     own_settings = frozenset(
         {"target", "target_file", "validation_target_file", "source_lang", "target_lang", "prefix", "max_target_length"}
     )
+    metric_names = ("loss", "token_accuracy", "bleu", "chrf")
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
         data = self.config.data
@@ -90,14 +91,15 @@ class Seq2Seq(Task):
         forced = {} if self._first_token is None else {"forced_bos_token_id": self._first_token}
         return {**self.config.generate.model_dump(), **forced, "do_sample": False}
 
-    def score(self, model: HfModel, batch: Batch) -> Scored:
+    def score(self, model: HfModel, batch: Batch, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
         hits = token_hits(output.logits, batch.inputs["labels"])
         del output
         texts: list[str | None] = [None] * len(hits)
         if (tokenizer := self.spec.tokenizer) is not None:
             sources = {name: ids for name, ids in batch.inputs.items() if not name.startswith(("labels", "decoder_"))}
-            texts = tokenizer.batch_decode(model.generate(**sources, **self.generation), skip_special_tokens=True)
+            generated = model.generate(**sources, **self.generation, synced_gpus=in_lockstep)
+            texts = tokenizer.batch_decode(generated, skip_special_tokens=True)
         return Scored(sums, list(zip(hits, texts, strict=True)))
 
     def metrics(self, rows: Rows, predictions: Mapping[int, Any], loss: float) -> dict[str, float]:

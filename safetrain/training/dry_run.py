@@ -1,7 +1,5 @@
 """The rehearsal before step 1."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from safetrain.findings import Finding, SafetrainError
@@ -22,7 +20,7 @@ def rehearse_on_twin(job: Job, twin: Twin) -> None:
 
     It catches indices that the model computes from several inputs, which no rule about one column can.
     """
-    for step in dict.fromkeys([1, job.plan.largest_step(job.lengths["train"])]):
+    for step in dict.fromkeys([1, job.largest_step]):
         batch = job.step_batches(step)[0]
         if not isinstance(error := twin.run(batch.inputs).error, OverrunError):
             continue
@@ -39,19 +37,18 @@ def rehearse_on_twin(job: Job, twin: Twin) -> None:
         raise SafetrainError.of(Finding("index-out-of-range", "error", message, fix, "", len(alone), (), examples))
 
 
-def rehearse(job: Job, engine: Engine, save: Callable[[Engine], None]) -> list[Finding]:
-    """Real steps, a little evaluation and a save. The engine and its weights are spent afterwards.
+def rehearse(job: Job, engine: Engine) -> list[Finding]:
+    """Real steps and a little evaluation. The engine and its weights are spent afterwards.
 
     The largest step comes second, when the optimizer's state is in memory too.
     """
     unused: list[set[str]] = []
-    for step in (1, job.plan.largest_step(job.lengths["train"])):
+    for step in (1, job.largest_step):
         run_step(job, engine, step, before_update=lambda: unused.append(set(engine.unused_parameters())))
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
         evaluate(job, engine, split, longest)
-    save(engine)
-    if not (names := sorted(set.intersection(*unused))):
+    if not unused or not (names := sorted(set.intersection(*unused))):
         return []
     message = f"{counted(len(names), 'parameter takes', 'parameters take')} no part in the loss: {listed(names, 4)}"
     return [Finding("unused-parameters", "note", message)]

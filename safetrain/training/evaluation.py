@@ -28,7 +28,8 @@ def evaluate(job: Job, engine: Engine, split: str, indices: Ints) -> dict[str, f
     engine.model.eval()
     for batch in job.own_batches(split, indices, _SEED):
         with torch.no_grad(), engine.autocast():
-            scored = job.task.score(engine.model, batch.to(engine.hardware.device))
+            scored = job.task.score(engine.model, batch.to(engine.hardware.device), job.in_lockstep)
+        job.group.pulse.tick()
         for name, term in scored.sums.items():
             sums[name] += float(term)
             weights[name] += batch.weights[name]

@@ -3,6 +3,7 @@
 import time
 from typing import Protocol
 
+from safetrain.ranks.pulse import TRAINING
 from safetrain.strategies.base import Engine
 from safetrain.training.evaluation import evaluate, rows_to_score
 from safetrain.training.job import Job
@@ -22,6 +23,7 @@ def fit(job: Job, engine: Engine, observer: Observer) -> None:
     interval = plan.steps_per_epoch if every == "epoch" else every
     clock = time.perf_counter()
     for step in range(1, plan.steps + 1):
+        job.group.pulse.enter(TRAINING)
         result = run_step(job, engine, step)
         started, clock = clock, time.perf_counter()
         observer.stepped(result, clock - started)
@@ -32,5 +34,6 @@ def fit(job: Job, engine: Engine, observer: Observer) -> None:
 
 def score(job: Job, engine: Engine, observer: Observer, step: int, split: str) -> None:
     if split in job.splits:
+        job.group.pulse.enter("evaluation", step)
         observer.evaluating(split)
         observer.evaluated(step, split, evaluate(job, engine, split, rows_to_score(job, split)))

@@ -51,10 +51,12 @@ def _order(row_count: int, seed: int, epoch: int) -> Ints:
     return np.random.default_rng([seed, epoch]).permutation(row_count)
 
 
-def deal(indices: Ints, lengths: Ints, ranks: int, token_budget: int) -> list[list[Ints]]:
-    """For each rank, its micro-batches. One with no rows gets one empty micro-batch, to run as a filler."""
+def deal(indices: Ints, lengths: Ints, ranks: int, token_budget: int, in_lockstep: bool) -> list[list[Ints]]:
+    """Each rank's micro-batches: at least one, and in lockstep equally many. Empty ones are run as fillers."""
     by_length = indices[np.argsort(-lengths[indices].sum(axis=1), kind="stable")]
-    return [_cut(by_length[rank::ranks], lengths, token_budget) for rank in range(ranks)]
+    dealt = [_cut(by_length[rank::ranks], lengths, token_budget) for rank in range(ranks)]
+    count = max(map(len, dealt)) if in_lockstep else 1
+    return [own + [indices[:0]] * (count - len(own)) for own in dealt]
 
 
 def _cut(indices: Ints, lengths: Ints, token_budget: int) -> list[Ints]:
@@ -66,4 +68,4 @@ def _cut(indices: Ints, lengths: Ints, token_budget: int) -> list[Ints]:
         count = max(int(np.searchsorted(padded, token_budget, side="right")), 1)
         parts.append(window[:count])
         start += count
-    return parts or [indices]
+    return parts

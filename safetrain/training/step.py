@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from safetrain.findings import Finding, SafetrainError
 from safetrain.findings.finding import MAX_EXAMPLES
-from safetrain.strategies.base import Engine
+from safetrain.strategies.base import Engine, Terms
+from safetrain.tasks.batch import Batch
 from safetrain.training.job import Job
 from safetrain.training.optimizer import learning_rate
 
@@ -26,31 +28,37 @@ class StepResult:
 
 
 def run_step(job: Job, engine: Engine, step: int, before_update: Callable[[], None] = lambda: None) -> StepResult:
+    pulse = job.group.pulse
+    pulse.enter(pulse.phase, step)
     batches = job.step_batches(step)
     names = list(batches[0].weights)
     own = [sum(batch.weights[name] for batch in batches) for name in names]
     counts = engine.total(torch.tensor([*own, sum(batch.tokens for batch in batches)]))
-    totals = dict(zip(names, counts, strict=False))
-
-    engine.model.train()
-    shares = []
-    for nth, batch in enumerate(batches):
-        _seed(job.config.train.seed, step, job.group.world.rank, nth)
-        shares.append(engine.accumulate(job.task.loss_terms, batch, totals, last=nth == len(batches) - 1))
-    loss = float(engine.total(torch.stack(shares).sum()))
     *weights, tokens = counts.tolist()
     lr = learning_rate(step, job.plan.steps, job.config)
+    if not any(weights):
+        return StepResult(step, 0.0, 0.0, lr, tokens)  # Momentum and decay would move the weights on no evidence.
+
+    def compute(model: Any, batch: Batch) -> Terms:
+        terms = job.task.loss_terms(model, batch)
+        if batch.indices is batches[-1].indices:
+            pulse.milestone()  # A rank that never gets here is the one that the others wait for.
+        return terms
+
+    engine.model.train()
+    totals, shares = dict(zip(names, counts, strict=False)), []
+    for nth, batch in enumerate(batches):
+        _seed(job.config.train.seed, step, job.group.world.rank, nth)
+        shares.append(engine.accumulate(compute, batch, totals, last=nth == len(batches) - 1))
+        pulse.tick()
+    pulse.milestone()
+    loss = float(engine.total(torch.stack(shares).sum()))
+    if not math.isfinite(loss):
+        raise _non_finite(job, step, f"the loss of step {step} is {loss}")
 
     before_update()
-    if not math.isfinite(loss):
-        engine.discard()
-        raise _non_finite(job, step, f"the loss of step {step} is {loss}")
-    if not any(weights):
-        # Momentum and weight decay would move the weights on no evidence.
-        engine.discard()
-        return StepResult(step, loss, 0.0, lr, tokens)
     norm = engine.update(lr)
-    if not math.isfinite(norm) and not engine.absorbs_overflow:
+    if not math.isfinite(norm) and (engine.loss_scale or 0) <= 1:
         raise _non_finite(job, step, f"the gradient of step {step} has the norm {norm}")
     return StepResult(step, loss, norm if math.isfinite(norm) else None, lr, tokens)
 

@@ -7,7 +7,7 @@ import torch
 
 from safetrain.cli.main import main
 from safetrain.models import weights
-from safetrain.run import commands
+from safetrain.run import readiness
 from safetrain.training import loop
 
 
@@ -109,7 +109,7 @@ def test_prepare_loads_no_weights(safetrain, job, monkeypatch):
 
 
 def test_an_unexpected_error_is_status_1_with_a_report(safetrain, job, monkeypatch):
-    monkeypatch.setattr(commands, "prepare_rows", lambda *_: 1 / 0)
+    monkeypatch.setattr(readiness, "prepare_rows", lambda *_: 1 / 0)
 
     outcome = safetrain(*job).expect(1)
 

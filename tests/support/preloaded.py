@@ -4,7 +4,9 @@ import os
 
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
+import deepspeed  # noqa: F401
 import sklearn.metrics  # noqa: F401
 from transformers import BertModel, MarianModel  # noqa: F401
 

@@ -24,7 +24,13 @@ def test_the_export_learns_and_a_pipeline_gives_the_reported_scores(safetrain, b
         f"model={bert}",
         f"data={rows.write_csv(tmp_path / 'a.csv', rows.labelled(300))}",
         f"data.test={rows.write_csv(tmp_path / 'b.csv', held_out)}",
-        *("train.lr=5e-3", "train.epochs=16", "train.precision=fp32"),
+        *(
+            "model.pretrained=false",
+            "model.config.initializer_range=0.2",
+            "train.lr=1e-2",
+            "train.epochs=16",
+            "train.precision=fp32",
+        ),
     ).expect(0)
 
     classify = hf.pipeline("text-classification", str(outcome.folder / "model"))

@@ -18,7 +18,7 @@ def test_metric_code_is_rehearsed(safetrain, bert, reviews, monkeypatch):
 
 
 def test_the_save_is_rehearsed_and_leaves_nothing(safetrain, bert, reviews, monkeypatch):
-    def full_disk(*_):
+    def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", full_disk)

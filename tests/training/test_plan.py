@@ -30,10 +30,10 @@ def test_epochs_are_shuffled_differently():
 def test_dealing_keeps_every_row_and_the_budget(lengths, ranks, budget):
     lengths = np.array(lengths)
 
-    dealt = deal(np.arange(len(lengths)), lengths, ranks, budget)
+    dealt = deal(np.arange(len(lengths)), lengths, ranks, budget, in_lockstep=True)
 
     parts = [part for own in dealt for part in own]
-    assert [bool(own) for own in dealt] == [True] * ranks
+    assert [len(own) for own in dealt] == [len(dealt[0])] * ranks
     assert sorted(np.concatenate(parts)) == list(range(len(lengths)))
     assert all(len(part) * lengths[part].max(axis=0).sum() <= budget for part in parts if len(part) > 1)
 

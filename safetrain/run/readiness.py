@@ -1,0 +1,133 @@
+"""Everything before step 1, in the order in which it happens."""
+
+import gc
+from dataclasses import dataclass
+
+from safetrain.checks.collator import Collator
+from safetrain.config.schema import Config
+from safetrain.models.export import export
+from safetrain.models.weights import Built, build_model
+from safetrain.ranks.pulse import DRY_RUN, PREPARATION
+from safetrain.run import ranks_check
+from safetrain.run.preparation import Prepared, prepare_rows
+from safetrain.run.session import Session
+from safetrain.run.summary import describe_data, describe_training
+from safetrain.strategies.base import Engine
+from safetrain.strategies.choose import engine_class, layer_drop, strategy_name
+from safetrain.strategies.hardware import Hardware, choose_hardware
+from safetrain.training.dry_run import rehearse, rehearse_on_twin
+from safetrain.training.job import Job
+from safetrain.training.optimizer import optimizer_factory, peak_lr
+
+
+@dataclass
+class Ready:
+    """A checked job. `built` is an untouched model, or None once an engine has taken it."""
+
+    prepared: Prepared
+    job: Job
+    hardware: Hardware
+    built: Built | None
+
+    def new_engine(self) -> Engine:
+        """Each engine gets a model of its own, so nothing of a rehearsal can reach the run."""
+        config, task = self.job.config, self.job.task
+        model = (self.built or build_model(task.spec, task.head, config)).model
+        self.built = None
+        return engine_class(config.strategy.name)(model, optimizer_factory(config.train), self.hardware, config)
+
+
+def get_rows(session: Session) -> Prepared:
+    with session.together() as found:
+        prepared = prepare_rows(session.config, session.locations, session.report, found)
+    task = prepared.task
+    budgets = {"data.max_length": task.budget.source, "data.max_target_length": task.budget.target}
+    session.config = task.config.updated({key: n for key, n in budgets.items() if n and not task.tokenised})
+    session.summarise(describe_data(prepared))
+    return prepared
+
+
+def get_ready(session: Session) -> Ready:
+    hardware = _settle_layout(session)
+    prepared = get_rows(session)
+    config, task = session.config, prepared.task
+    kind, collate = engine_class(config.strategy.name), Collator(task, prepared.limits)
+    budget = int(config.train.micro_batch_tokens) * len(hardware.replicas)
+    job = Job(config, task, prepared.splits, collate, session.group, budget, kind.in_lockstep)
+    session.largest_batch = job.largest_micro_batch // len(hardware.replicas)
+    with session.together() as found:
+        ready = Ready(prepared, job, hardware, build_model(task.spec, task.head, config))
+        assert ready.built is not None
+        found += [*ready.built.findings, *layer_drop(config, task.spec.config)]
+    if session.world.size > 1:
+        ranks_check.compare_models(session, job, ready.built)
+    session.summarise(describe_training(job, ready.built, hardware))
+    if config.checks.dry_run:
+        _dry_run(session, ready)
+    else:
+        session.report.checks_not_run["dry run"] = "checks.dry_run=false"
+    return ready
+
+
+def save_model(session: Session, job: Job, engine: Engine, name: str | None) -> None:
+    """Every rank takes part, and rank 0 writes. With no name the files are thrown away."""
+    session.group.pulse.step = None  # Writing may take long, and is no step.
+    state = engine.whole_state()
+    if session.world.is_main:
+        with session.folder.staging(name) as staged:
+            export(engine.model, state, job.task.spec.tokenizer, job.task.recipe(), staged)
+    # The others wait here, with no time-out, and not in their next collective.
+    session.group.exchange("saved")
+
+
+def _settle_layout(session: Session) -> Hardware:
+    """Devices and strategy come first, so that a fault in them does not wait for the data to be tokenised."""
+    with session.together() as found:
+        hardware = choose_hardware(session.config, session.world)
+        session.config = _resolved(session.config, hardware)
+        kind = engine_class(session.config.strategy.name)
+        found += kind.vet(session.config, hardware)
+    if session.world.size > 1:
+        ranks_check.compare_commands(session)
+        seconds = ranks_check.time_collective(session, hardware)
+        session.group.pulse.enter(PREPARATION)
+        session.summarise(
+            [("ranks", f"{session.world.size} agree; connecting and a test all-reduce took {seconds:.2f} s")]
+        )
+        if kind.shards_state:
+            ranks_check.require_shared_storage(session)
+    elif session.world.launched or kind.shards_state:
+        session.group.open_collectives(hardware.device, session.stall_seconds)
+    return hardware
+
+
+def _resolved(config: Config, hardware: Hardware) -> Config:
+    """The config with what `auto` picked."""
+    budget = config.train.micro_batch_tokens
+    return config.updated(
+        {
+            "device": hardware.device.type,
+            "strategy.name": strategy_name(config),
+            "nproc": hardware.world.local_size,
+            "train.lr": peak_lr(config),
+            "train.precision": hardware.precision,
+            "train.micro_batch_tokens": hardware.default_token_budget if budget == "auto" else budget,
+        }
+    )
+
+
+def _dry_run(session: Session, ready: Ready) -> None:
+    session.group.pulse.enter(DRY_RUN)
+    with session.together():
+        if ready.prepared.twin is not None:
+            rehearse_on_twin(ready.job, ready.prepared.twin)
+    engine = ready.new_engine()
+    findings = rehearse(ready.job, engine)
+    save_model(session, ready.job, engine, name=None)
+    engine.close()
+    del engine
+    gc.collect()
+    with session.together() as found:
+        found += findings
+    session.report.dry_runs = ["passed"] * session.world.size
+    session.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])

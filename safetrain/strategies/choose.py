@@ -1,0 +1,48 @@
+"""From a strategy's name to its class."""
+
+from importlib import import_module
+
+from safetrain.config.schema import Config
+from safetrain.findings import Finding, usage_error
+from safetrain.findings.text import override
+from safetrain.models.hub import HfConfig
+from safetrain.strategies.base import Engine
+from safetrain.strategies.zero_config import read_own
+
+# Imported on demand: FSDP's modules take a second that other runs need not pay.
+_CLASSES = {
+    "ddp": "ddp.Ddp",
+    "dp": "dp.Dp",
+    "fsdp": "fsdp.Fsdp",
+    **dict.fromkeys(("zero1", "zero2", "zero3"), "zero.Zero"),
+}
+
+
+def strategy_name(config: Config) -> str:
+    strategy, name = config.strategy, str(config.strategy.name)
+    if name == "auto":
+        stage = read_own(config).get("zero_optimization", {}).get("stage")
+        name = f"zero{stage}" if stage in (1, 2, 3) else "ddp"
+    if strategy.deepspeed_config is not None and not name.startswith("zero"):
+        raise usage_error(f"strategy={name} reads no DeepSpeed config", "strategy=zero2, or remove the config")
+    if strategy.offload and not engine_class(name).shards_state:
+        raise usage_error(f"strategy={name} cannot offload", "strategy=fsdp, or remove strategy.offload")
+    return name
+
+
+def engine_class(name: str) -> type[Engine]:
+    module, _, attribute = _CLASSES[name].partition(".")
+    kind: type[Engine] = getattr(import_module(f"safetrain.strategies.{module}"), attribute)
+    return kind
+
+
+def layer_drop(config: Config, model: HfConfig) -> list[Finding]:
+    """Ranks draw their own random numbers, so each would skip other layers, and with them other collectives."""
+    keys = [key for key, value in model.to_dict().items() if key.endswith("layerdrop") and value]
+    if not keys or not engine_class(config.strategy.name).in_lockstep:
+        return []
+    message = (
+        f"this model drops layers at random, and under strategy={config.strategy.name} all ranks must run the same"
+    )
+    fix = " ".join(override(f"model.config.{key}", 0) for key in keys) + ", or use ddp"
+    return [Finding("engine-config-conflict", "error", message, fix)]

@@ -1,0 +1,120 @@
+"""DeepSpeed's ZeRO. Its engine is driven directly: accelerate's backward would also step, too early for a veto."""
+
+import importlib.util
+import logging
+import math
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from safetrain.config.schema import Config
+from safetrain.findings import Finding, refusal, usage_error
+from safetrain.findings.text import describe_error
+from safetrain.models.hub import HfModel
+from safetrain.strategies.base import ComputeTerms, Engine, MakeOptimizer, Terms, set_lr, share_of_loss
+from safetrain.strategies.hardware import Hardware
+from safetrain.strategies.zero_config import conflicts, engine_config, stage_of
+from safetrain.tasks.batch import Batch
+
+
+class Zero(Engine):
+    shards_state = in_lockstep = True
+
+    @classmethod
+    def vet(cls, config: Config, hardware: Hardware) -> list[Finding]:
+        if importlib.util.find_spec("deepspeed") is None:
+            fix = "pip install 'deepspeed>=0.20,<0.21' (safetrain's deepspeed extra), or use strategy=fsdp"
+            raise usage_error(f"strategy={config.strategy.name} needs DeepSpeed, which is not installed", fix)
+        if config.train.optimizer == "adafactor":
+            raise usage_error("ZeRO flattens the weights, and Adafactor needs their shapes", "train.optimizer=adamw")
+        if found := conflicts(config, hardware):
+            return found
+        try:
+            _deepspeed(hardware).DeepSpeedConfig(engine_config(config, hardware))
+        except (ValueError, AssertionError, TypeError) as error:
+            raise usage_error(f"DeepSpeed refuses its config: {describe_error(error)}", "correct the file") from None
+        return []
+
+    def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
+        super().__init__(model, make_optimizer, hardware, config)
+        self._deepspeed = deepspeed = _deepspeed(hardware)
+        settings = engine_config(config, hardware)
+        deepspeed.init_distributed(str(dist.get_backend()), auto_mpi_discovery=False, verbose=False)
+        # Before any weight is sharded, while its shape still says whether it decays.
+        self._optimizer = make_optimizer(model.parameters())
+        # DeepSpeed takes its fp32 copy from the rounded weights, so the true ones are kept to put back.
+        self._unrounded: dict[Tensor, Tensor] = {
+            parameter: parameter.data for parameter in model.parameters() if hardware.half_dtype
+        }
+        for parameter in self._unrounded:
+            parameter.data = parameter.data.to(hardware.half_dtype)
+        if stage_of(config) == 3:
+            # Shards weight by weight. `initialize` alone would first move the whole model to the device.
+            deepspeed.zero.Init(module=model, config_dict_or_path=settings)
+            for module in model.modules():
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    setattr(module, name, buffer.to(hardware.device))
+        self._engine = deepspeed.initialize(model=model, optimizer=self._optimizer, config=settings)[0]
+        for parameter in [parameter for parameter in self._unrounded if parameter.requires_grad]:
+            deepspeed.utils.safe_set_full_fp32_param(parameter, self._unrounded.pop(parameter).to(hardware.device))
+        running = (self._engine.zero_optimization_stage(), self._engine.dp_world_size, self._engine.device.type)
+        if running != (stage_of(config), hardware.world.size, hardware.device.type):
+            message = "DeepSpeed runs stage {} on {} rank(s) of {}, which was not asked for".format(*running)
+            raise refusal("engine-config-conflict", message, "unset DS_ACCELERATOR, and check the DeepSpeed config")
+
+    def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Terms, last: bool) -> Tensor:
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss = share_of_loss(compute(self._engine, batch.to(self.hardware.device)), totals)
+        self._engine.backward(loss * self.hardware.world.size)  # ZeRO averages over the ranks.
+        if not last:
+            self._engine.step()  # Between boundaries this only counts the micro-batch.
+        return loss.detach()
+
+    def update(self, lr: float) -> float:
+        set_lr(self._optimizer, lr)
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    @property
+    def loss_scale(self) -> float | None:
+        return float(self._engine.optimizer.loss_scale) if self.hardware.precision == "fp16" else None
+
+    def autocast(self) -> torch.autocast:
+        """The weights themselves are in half precision."""
+        return torch.autocast(self.hardware.device.type, enabled=False)
+
+    def unused_parameters(self) -> list[str]:
+        """DeepSpeed takes each gradient away as it comes, so there is nothing to look at."""
+        return []
+
+    def whole_state(self) -> dict[str, Tensor]:
+        return self._assemble(self._whole)
+
+    def _whole(self, part: Tensor) -> Tensor:
+        if part in self._unrounded:
+            return self._unrounded[part]
+        if part.requires_grad and self.hardware.half_dtype:
+            master: Tensor = self._deepspeed.utils.safe_get_full_fp32_param(part)
+            return master
+        with self._deepspeed.zero.GatheredParameters([part], enabled=isinstance(part, torch.nn.Parameter)):
+            return part.float().clone() if part.is_floating_point() else part
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+
+def _deepspeed(hardware: Hardware) -> Any:
+    world = hardware.world
+    # DeepSpeed picks its device when it is imported, and reads its place from the environment even when alone.
+    os.environ["DS_ACCELERATOR"] = hardware.device.type
+    os.environ["LOCAL_RANK"] = str(world.local_rank)
+    logger = logging.getLogger("DeepSpeed")
+    logger.disabled = "TRANSFORMERS_VERBOSITY" not in os.environ
+    import deepspeed
+
+    # On the CPU it would compile a shared-memory backend for over a minute, and training never uses it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
