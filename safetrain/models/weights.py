@@ -65,6 +65,8 @@ def _instantiate(spec: ModelSpec, head: Head) -> tuple[HfModel, dict[str, str]]:
             config=config,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            # Otherwise the first train() on a GPU downloads kernels from the hub, and fails on a node with no network.
+            use_kernels=False,
             **arguments,
             **hub_arguments(settings),
         )

@@ -43,13 +43,13 @@ def blame(
 
 
 def died(ranks: list[int], beats: Mapping[int, Beat]) -> Ending:
-    message = f"a rank died without a word; it was last heard from in {_last_place(ranks, beats)}"
+    message = f"a rank died without a word in {_furthest_place(beats)}"
     fix = "look for a kill or a crash in that machine's log; if memory ran out, lower train.micro_batch_tokens"
     return _ending(Finding("rank-failed", "error", message, fix, ranks=tuple(ranks)))
 
 
 def silent(ranks: list[int], beats: Mapping[int, Beat], limit: float) -> Ending:
-    message = f"a rank has given no sign of life for {limit:g} s; it was last heard from in {_last_place(ranks, beats)}"
+    message = f"a rank has given no sign of life for {limit:g} s in {_furthest_place(beats)}"
     why = "its process is stopped, frozen or cut off, and can give no stack"
     return _ending(Finding("rank-stalled", "error", message, "check that machine", why, ranks=tuple(ranks)))
 
@@ -62,13 +62,14 @@ def _stalled(answers: Mapping[int, Testimony], beats: Mapping[int, Beat], limit:
     if beats[ranks[0]].phase == HANDSHAKE:
         message = f"a test all-reduce has not finished in {limit:g} s"
         return _ending(Finding("collective-failed", "error", message, NETWORK_ADVICE, ranks=tuple(ranks)), stacks)
-    message = f"a rank has made no progress for {limit:g} s in {_last_place(ranks, beats)}"
+    message = f"a rank has made no progress for {limit:g} s in {beats[ranks[0]].place}"
     fix = "read its stack; if the work is only slow, raise checks.stall_seconds"
     return _ending(Finding("rank-stalled", "error", message, fix, ranks=tuple(ranks)), stacks)
 
 
-def _last_place(ranks: list[int], beats: Mapping[int, Beat]) -> str:
-    return beats[ranks[0]].place if ranks[0] in beats else "start-up"
+def _furthest_place(beats: Mapping[int, Beat]) -> str:
+    """A lost rank's last heartbeat is old. Its peers' are new, and they cannot have got far without it."""
+    return max(beats.values(), key=lambda beat: beat.position).place if beats else "start-up"
 
 
 def _ending(finding: Finding, stacks: str | None = None) -> Ending:

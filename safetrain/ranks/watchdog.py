@@ -153,7 +153,7 @@ class Watchdog:
 
     def _without_store(self, timed_out: bool) -> NoReturn:
         """Nothing can be agreed any more, so the speaker is fixed: the lowest rank that did not hold the store."""
-        host, beats = self._group.store_host, self._vigil.beats
+        host, beats = self._group.store_host, {self._world.rank: self._group.pulse.beat()}
         if host is None:
             message = "the launcher's rendezvous has stopped answering"
             ending = Ending(

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import rows
 from tests.support.outcome import Outcome
-from tests.support.programs import SAFETRAIN, finish, started, torchrun, wait_for_steps
+from tests.support.programs import SAFETRAIN, finish, started, wait_for_steps
 
 pytestmark = pytest.mark.slow
 
@@ -13,17 +13,6 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def job(bert, reviews):
     return [f"model={bert}", f"data={reviews}", "device=cpu"]
-
-
-@pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
-def test_launchers_train_one_model_with_one_voice(safetrain, arguments, job, launcher):
-    argv, folder = arguments([*job, "nproc=2"] if launcher == "nproc" else job)
-
-    outcome = Outcome(*finish([*(SAFETRAIN if launcher == "nproc" else torchrun()), *argv]), folder).expect(0)
-
-    assert [rank["dry_run"] for rank in outcome.report["ranks"]] == ["passed", "passed"]
-    assert [s["loss"] for s in outcome.steps] == pytest.approx([s["loss"] for s in safetrain(*job).steps], abs=1e-5)
-    assert (outcome.output.count("step 1/"), outcome.output.count("finished")) == (1, 1)
 
 
 def test_nproc_keeps_the_exit_status_of_a_refusal(arguments, job, tmp_path):

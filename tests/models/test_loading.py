@@ -101,6 +101,17 @@ def test_a_half_precision_checkpoint_trains_in_fp32(safetrain, bert, reviews, tm
     assert {weight.dtype for weight in outcome.weights.values()} == {torch.float32}
 
 
+def test_no_kernel_is_fetched_from_the_hub(safetrain, bert, reviews, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: fetched.append(True))
+
+    safetrain("check", f"model={bert}", f"data={reviews}").expect(0)
+
+    assert fetched == []
+    hf.AutoModel.from_pretrained(bert)
+    assert fetched, "transformers no longer does this unasked"
+
+
 def test_adapter_head_moves_the_head_alone(safetrain, bert_classifier, tmp_path):
     data = rows.write_jsonl(tmp_path / "a.jsonl", rows.tokenised(40))
     before = load_file(bert_classifier / "model.safetensors")

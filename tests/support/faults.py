@@ -1,9 +1,14 @@
 """Faults to plant in a rank, as `prepare` for `run_ranks`."""
 
 import os
+import signal
 import time
 from dataclasses import dataclass
 
+import torch.distributed as dist
+
+from safetrain.cli import main
+from safetrain.run import ranks_check, readiness
 from safetrain.tasks.base import Task
 
 
@@ -30,3 +35,71 @@ class RaiseInForward:
 
     def strike(self):
         raise RuntimeError("planted fault")
+
+
+@dataclass
+class SignalInForward(RaiseInForward):
+    number: int = signal.SIGKILL
+
+    def strike(self):
+        os.kill(os.getpid(), self.number)
+
+
+class SleepInForward(RaiseInForward):
+    def strike(self):
+        time.sleep(3600)
+
+
+class BarrierInForward(RaiseInForward):
+    def strike(self):
+        dist.barrier()
+
+
+@dataclass
+class WorkInForward(RaiseInForward):
+    seconds: float = 6
+
+    def strike(self):
+        end = time.monotonic() + self.seconds
+        while time.monotonic() < end:
+            sum(range(1000))
+
+
+@dataclass
+class OnRank:
+    """Calls a module-level function on one rank."""
+
+    guilty: int
+    change: object
+
+    def __call__(self, rank):
+        if rank == self.guilty:
+            self.change()
+
+
+def move_to_other_node():
+    os.chdir("other")
+
+
+def claim_an_older_torch():
+    original = ranks_check.version
+    ranks_check.version = lambda name: "1.0" if name == "torch" else original(name)
+
+
+def change_the_seed():
+    original = main.validate
+    main.validate = lambda tree: original(tree).updated({"train.seed": 7})
+
+
+def never_connect():
+    dist.init_process_group = lambda *_, **__: time.sleep(3600)
+
+
+def prepare_slowly():
+    original = readiness.prepare_rows
+
+    def prepare_rows(*args):
+        WorkInForward((), 0, None).strike()
+        return original(*args)
+
+    readiness.prepare_rows = prepare_rows

@@ -49,3 +49,8 @@ def wait_for_steps(process, folder):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     return psutil.Process(process.pid).children(recursive=True)
+
+
+def rank_process(members, rank):
+    [process] = [member for member in members if member.environ().get("RANK") == str(rank)]
+    return process

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# One machine under DeepSpeed's launcher:  launch/deepspeed.sh model=roberta data=train.csv strategy=zero2
+# NPROC sets the number of ranks, and is required without GPUs. MASTER_PORT sets another port.
+set -euo pipefail
+
+export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-lo}" NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME:-lo}"
+exec deepspeed ${NPROC:+--num_gpus "$NPROC"} \
+  --master_addr 127.0.0.1 --master_port "${MASTER_PORT:-29500}" \
+  --module safetrain "$@"

@@ -1,0 +1,75 @@
+"""The scripts in launch/ and the other launchers, run for real on loopback."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.outcome import Outcome
+from tests.support.programs import finish, free_port, started
+
+pytestmark = pytest.mark.slow
+
+LAUNCH = Path(__file__).parents[2] / "launch"
+# Slurm's srun, as far as the script needs it: the command once for each node.
+SRUN = """#!/usr/bin/env bash
+pids=()
+for node in $(seq 0 $((SLURM_JOB_NUM_NODES - 1))); do SLURM_NODEID=$node "$@" & pids+=($!); done
+for pid in "${pids[@]}"; do wait "$pid" || exit; done
+"""
+
+
+@pytest.fixture
+def job(bert, reviews):
+    shutil.copy(reviews, "my reviews (1).csv")
+    return [f"model={bert}", "data=my reviews (1).csv", "device=cpu"]
+
+
+@pytest.fixture
+def environment(tmp_path):
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    return {**os.environ, "PATH": path, "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+
+
+def assert_one_model(outcome, alone):
+    assert [rank["dry_run"] for rank in outcome.expect(0).report["ranks"]] == ["passed", "passed"]
+    assert [s["loss"] for s in outcome.steps] == pytest.approx([s["loss"] for s in alone.steps], abs=1e-5)
+    assert (outcome.output.count("step 1/"), outcome.output.count("finished; model")) == (1, 1)
+
+
+@pytest.mark.parametrize("launcher", ["nproc", "torchrun.sh", "deepspeed.sh", "slurm.sbatch", "accelerate"])
+def test_each_launcher_trains_one_model_with_one_voice(safetrain, arguments, job, environment, tmp_path, launcher):
+    argv, folder = arguments([*job, "nproc=2", *(["strategy=zero2"] if launcher == "deepspeed.sh" else [])])
+    program, environment["NPROC"] = [LAUNCH / launcher], "2"
+    if launcher == "nproc":
+        program = ["safetrain"]
+    elif launcher == "accelerate":
+        program = ["accelerate", "launch", "--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1"]
+        program += ["--main_process_port", environment["MASTER_PORT"], "-m", "safetrain"]
+    elif launcher == "slurm.sbatch":
+        (tmp_path / "srun").write_text(SRUN)
+        (tmp_path / "srun").chmod(0o755)
+        environment |= {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "127.0.0.1", "NPROC": "1"}
+
+    assert_one_model(Outcome(*finish([*program, *argv], env=environment), folder), safetrain(*job))
+
+
+def test_two_nodes_with_separate_folders_train_one_model(safetrain, job, environment, tmp_path):
+    nodes = [tmp_path / "first", tmp_path / "second"]
+    for node in nodes:
+        node.mkdir()
+        shutil.copy("my reviews (1).csv", node)
+    command = [LAUNCH / "torchrun_nodes.sh", *job, "data.cache_dir=cache", "output_dir=out"]
+    environment |= {"NNODES": "2", "NPROC": "1", "MASTER_ADDR": "127.0.0.1"}
+
+    with started(command, cwd=nodes[1], env={**environment, "NODE_RANK": "1"}) as second:
+        status, output = finish(command, cwd=nodes[0], env={**environment, "NODE_RANK": "0"})
+        output += second.communicate(timeout=60)[0]
+
+    assert second.returncode == 0
+    assert_one_model(Outcome(status, output, nodes[0] / "out"), safetrain(*job))
+    caches = [sorted(path.name for path in (node / "cache").glob("*.arrow")) for node in nodes]
+    assert caches[0] == caches[1] != []
+    assert not (nodes[1] / "out").exists()
