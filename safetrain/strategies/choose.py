@@ -27,6 +27,9 @@ def strategy_name(config: Config) -> str:
         raise usage_error(f"strategy={name} reads no DeepSpeed config", "strategy=zero2, or remove the config")
     if strategy.offload and not engine_class(name).shards_state:
         raise usage_error(f"strategy={name} cannot offload", "strategy=fsdp, or remove strategy.offload")
+    if config.train.optimizer == "adafactor" and engine_class(name).shards_state:
+        message = f"Adafactor works on whole matrices, and strategy={name} cuts them up"
+        raise usage_error(message, "train.optimizer=adamw, or use ddp")
     return name
 
 

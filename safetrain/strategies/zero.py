@@ -28,8 +28,6 @@ class Zero(Engine):
         if importlib.util.find_spec("deepspeed") is None:
             fix = "pip install 'deepspeed>=0.20,<0.21' (safetrain's deepspeed extra), or use strategy=fsdp"
             raise usage_error(f"strategy={config.strategy.name} needs DeepSpeed, which is not installed", fix)
-        if config.train.optimizer == "adafactor":
-            raise usage_error("ZeRO flattens the weights, and Adafactor needs their shapes", "train.optimizer=adamw")
         if found := conflicts(config, hardware):
             return found
         try:

@@ -114,15 +114,18 @@ def test_optuna_gets_each_trials_objective(job, bert):
         "hydra.sweeper.sampler.seed=0",
     ]
 
-    status, output = finish(
-        [*SAFETRAIN, *job, f"model={bert}", *search, "train.lr=interval(1e-4,1e-1)", "eval.metric=accuracy"]
-    )
+    status, output = finish([*SAFETRAIN, *job, f"model={bert}", *search, "train.lr=interval(1e-4,1e-1)"])
 
     assert status == 0, output
     results = json.loads(Path("sweep/sweep.json").read_text())
-    scores = [trial["metrics"]["validation"]["accuracy"] for trial in results["trials"]]
-    assert (results["direction"], len(scores)) == ("maximize", 2)
-    assert math.isclose(yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"], max(scores))
-    assert (
-        yaml.safe_load(Path("sweep/multirun.yaml").read_text())["hydra"]["sweeper"]["direction"].lower() == "maximize"
-    )
+    scores = [trial["metrics"]["validation"]["loss"] for trial in results["trials"]]
+    assert (results["direction"], len(set(scores))) == ("minimize", 2)
+    assert math.isclose(yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"], min(scores))
+
+
+def test_optunas_direction_follows_the_metric():
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "train.lr=interval(0,1)", "eval.metric=accuracy"]
+
+    sweep([*search, "output_dir=sweep"], ConfigFile(), lambda trial: trial.number)
+
+    assert yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"] == 2

@@ -25,7 +25,8 @@ def test_dp_says_when_it_has_one_device(safetrain, job):
     ("settings", "message"),
     [
         (["strategy.offload=true"], "strategy=ddp cannot offload"),
-        (["strategy=zero2", "train.optimizer=adafactor"], "Adafactor needs their shapes"),
+        (["strategy=zero2", "train.optimizer=adafactor"], "Adafactor works on whole matrices"),
+        (["strategy=fsdp", "train.optimizer=adafactor"], "Adafactor works on whole matrices"),
         (["strategy=zero2", "strategy.deepspeed_config=absent.json"], "cannot be read"),
         (["strategy=fsdp", "strategy.deepspeed_config=absent.json"], "reads no DeepSpeed config"),
         (["train.precision=fp16"], "fp16 needs a GPU"),
@@ -146,9 +147,9 @@ def test_all_ranks_stop_at_a_non_finite_step(on_ranks, job, strategy):
 
 
 @pytest.mark.slow
-def test_adafactor_is_the_same_under_fsdp(safetrain, on_ranks, job):
+def test_adafactor_is_the_same_on_two_ranks(safetrain, on_ranks, job):
     command = [*job, "train.optimizer=adafactor", "train.lr=1e-2"]
 
-    one, two = safetrain(*command).expect(0), on_ranks(*command, "strategy=fsdp").expect(0)
+    one, two = safetrain(*command).expect(0), on_ranks(*command).expect(0)
 
     assert [s["loss"] for s in two.steps] == pytest.approx([s["loss"] for s in one.steps], abs=1e-5)

@@ -1,0 +1,80 @@
+"""The manual, the examples, the wheel, and pretrained models on real data."""
+
+import os
+import runpy
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import transformers as hf
+from huggingface_hub import constants
+
+from tests.support.programs import finish
+
+ROOT = Path(__file__).parents[1]
+TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+
+
+@pytest.fixture
+def tiny_bert():
+    try:
+        hf.AutoModel.from_pretrained(TINY_BERT, use_kernels=False)
+    except OSError:
+        pytest.skip(f"{TINY_BERT} cannot be downloaded")
+    return TINY_BERT
+
+
+def test_the_generated_pages_are_current():
+    for path, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert path.read_text("utf-8") == text, "run `make docs`"
+
+
+@pytest.mark.slow
+def test_a_wheel_holds_every_module_and_config(tmp_path):
+    sources = []
+    for name in ("safetrain", "configs"):
+        copy = shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+        sources += [path.relative_to(tmp_path).as_posix() for path in copy.rglob("*") if path.is_file()]
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+
+    status, output = finish([sys.executable, "-m", "pip", "wheel", "--no-deps", "--quiet", "."])
+
+    assert status == 0, output
+    packed = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert {name.removeprefix("safetrain/") for name in sources} <= {name.removeprefix("safetrain/") for name in packed}
+
+
+@pytest.mark.slow
+def test_the_readmes_finding_is_what_the_example_prints(tiny_bert, tmp_path):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = {**os.environ, "PATH": path, "XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    environment["HF_HUB_CACHE"] = constants.HF_HUB_CACHE
+
+    status, output = finish([ROOT / "examples" / "find_a_bad_row.sh"], env=environment)
+
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert status == 0, output
+    assert readme[readme.index("error[") :].partition("```")[0] in output
+    assert output.index("exit status 3") < output.index("finished; model")
+
+
+@pytest.mark.slow
+def test_the_example_config_learns_the_demo(safetrain, tiny_bert):
+    outcome = safetrain("--config-dir", ROOT / "examples", "--config-name", "quick").expect(0)
+
+    assert outcome.codes == []
+    assert outcome.report["metrics"]["validation"]["accuracy"] > 0.5  # Chance is one in six.
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_banking77_reaches_trainers_accuracy(safetrain, tiny_bert, real_data):
+    data = [f"data={real_data}/banking77/train.csv", f"data.validation={real_data}/banking77/test.csv"]
+
+    outcome = safetrain(f"model={tiny_bert}", *data, "train.epochs=4", "train.lr=1e-3").expect(0)
+
+    assert outcome.codes == []
+    assert outcome.report["metrics"]["validation"]["accuracy"] >= 0.836
