@@ -82,7 +82,7 @@ def _class(cell: Any) -> str:
         return str(int(cell)) if cell.is_integer() else str(cell)
     if isinstance(cell, list | dict):
         raise _WrongCellError(f"holds {_shown(cell)}, which is not one class")
-    return _text(cell)
+    return _text(cell).strip()
 
 
 def _integers(cell: Any) -> Any:

@@ -52,8 +52,9 @@ def find_column(source: Source, key: str, wanted: str) -> str:
     alike = [column for column in columns if normalised(column) == normalised(wanted)]
     if len(alike) == 1:
         return alike[0]
-    guess = nearest(wanted, columns)
-    raise _missing(source, f"{source.file} has no column {wanted}", key, [guess] if guess else columns)
+    guess = nearest(wanted, columns, cutoff=0.75)
+    likely = [guess] if guess else label_candidates(source) if key == "data.label" else []
+    raise _missing(source, f"{source.file} has no column {wanted}", key, likely or columns)
 
 
 def text_columns(source: Source, given: str | list[str] | None, taken: tuple[str, ...] = ()) -> tuple[str, ...]:

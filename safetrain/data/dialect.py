@@ -14,6 +14,7 @@ from safetrain.findings.text import override
 
 _SEPARATORS = ("\t", ",", ";", "|")
 _SAMPLE_CHARACTERS = 1 << 20
+_TITLE_ROWS = 8
 _LARGEST_CELL = 1 << 30
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _NAME = re.compile(r"[^\W\d][\w .\-]{0,39}")
@@ -65,9 +66,12 @@ def find_dialect(file: TextFile, data: DataConfig, usual_delimiter: str) -> Dial
     if len(records[0]) != width and share > 0.5:
         what = f"starts with a row of {len(records[0])} cells, and most rows have {width}"
         raise file.unreadable(first_line, what, "remove any title above the table, or set data.delimiter")
+    if data.header == "auto" and _has_title(records):
+        fix = "remove the rows above the header; if there is no header, set data.header=false"
+        raise file.unreadable(first_line, "seems to have a title above the table", fix)
     header = _has_header(records, data) if data.header == "auto" else data.header
     if header is None:
-        fix = "data.header=true if it does; if it is a row of data, set that to false"
+        fix = "data.header=true if it alone does; set that to false if it is data, and remove it if it is a title"
         raise file.unreadable(first_line, "starts with a row that may or may not name the columns", fix)
     return replace(dialect, header=header)
 
@@ -115,6 +119,18 @@ def _quotes_as_text(lines: list[str]) -> Iterator[bool]:
         for cell in line.rstrip("\r\n").split("\t") if '"' in line else ():
             if '"' in cell:
                 yield re.fullmatch(r'"([^"]|"")*"', cell) is None
+
+
+def _has_title(records: list[list[str]]) -> bool:
+    """Spreadsheets pad a title to the table's width, so it passes for a header, and the header for a row of data."""
+
+    def known(record: list[str]) -> int:
+        return sum(normalised(cell) in KNOWN_NAMES for cell in record)
+
+    filled = [sum(bool(cell.strip()) for cell in record) for record in records[:_TITLE_ROWS]]
+    if known(records[0]) == 0 and filled[0] == 1 and min(filled[-2:]) > 1 and records[0][0].strip():
+        return True
+    return any(known(record) > max(known(records[0]), 1) for record in records[1:_TITLE_ROWS])
 
 
 def _has_header(records: list[list[str]], data: DataConfig) -> bool | None:

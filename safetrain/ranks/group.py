@@ -64,14 +64,13 @@ class Group:
             pause = min(pause * 2, _LONGEST_PAUSE)
         return True
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank gives a JSON value and gets all of them, in rank order."""
+    def exchange(self, value: Any, seconds: float = float("inf")) -> list[Any]:
+        """Every rank gives a JSON value and gets all of them, in rank order; or none, if they are not in time."""
         self._round += 1
         self.pulse.milestone()
         keys = [f"{self._round}/{rank}" for rank in range(self.world.size)]
         self.post(keys[self.world.rank], value)
-        self.wait(keys)
-        return [self.read(key) for key in keys]
+        return [self.read(key) for key in keys] if self.wait(keys, seconds) else []
 
     def gather(self, value: T) -> list[T]:
         """Like `exchange`, for values too large for the store. It is a collective."""

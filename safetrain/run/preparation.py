@@ -135,7 +135,8 @@ def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[F
 
 
 def _rules(task: Task, rows: Rows, limits: Limits) -> list[Rule]:
-    rules = rules_for(task.input_columns(rows), limits, task.head.labels_per_token, task.has_targets)
+    columns = [*task.input_columns(rows), *(name for name in rows.columns if name == "special_tokens_mask")]
+    rules = rules_for(columns, limits, task.head.labels_per_token, task.has_targets)
     data = task.config.data
     for column, key, asked, limit in (
         ("input_ids", "data.max_length", data.max_length, limits.max_length),

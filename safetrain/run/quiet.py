@@ -18,4 +18,6 @@ def quieten_libraries(show_downloads: bool) -> None:
         enable_progress_bars()
     for name in ("huggingface_hub", "accelerate"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # accelerate imports DeepSpeed wherever it is installed, and DeepSpeed resets its own level.
+    logging.getLogger("DeepSpeed").disabled = True
     warnings.filterwarnings("ignore", module="accelerate.*|transformers.*|huggingface_hub.*")

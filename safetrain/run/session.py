@@ -22,6 +22,7 @@ from safetrain.run.folder import RunFolder, check_usable, run_folder_path
 from safetrain.run.terminal import Terminal
 
 _AUTO_STALL_SECONDS = 600.0
+_PATIENCE_SECONDS = 5.0
 _STACK_LINES_SHOWN = 12
 
 
@@ -74,15 +75,18 @@ class Session:
     def together(self) -> Iterator[list[Finding]]:
         """Work with no collective in it, after which all ranks go on or all stop. Add findings to the list."""
         found: list[Finding] = []
-        ending = Ending()
+        ending, raised = Ending(), None
         try:
             yield found
         except Exception as error:
-            ending = self._ending_of(error)
+            ending, raised = self._ending_of(error), error
         findings = tuple(waive(finding, self.config.checks) for finding in [*found, *ending.findings])
         refused = any(refuses(finding, self.config.checks) for finding in findings)
         own = replace(ending, findings=findings, exit_status=ending.exit_status or (STOPPED if refused else DONE))
-        agreed = agree(self.group.exchange(own.to_dict()))
+        verdicts = self.group.exchange(own.to_dict(), _PATIENCE_SECONDS if raised else float("inf"))
+        if raised and not verdicts:
+            raise raised  # The others may have an hour of tokenising ahead. The watchdog stops them now.
+        agreed = agree(verdicts)
         if agreed.exit_status != DONE:
             raise _AgreedStop(agreed)
         self.tell(agreed.findings)

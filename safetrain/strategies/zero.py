@@ -1,7 +1,6 @@
 """DeepSpeed's ZeRO. Its engine is driven directly: accelerate's backward would also step, too early for a veto."""
 
 import importlib.util
-import logging
 import math
 import os
 from typing import Any
@@ -109,8 +108,6 @@ def _deepspeed(hardware: Hardware) -> Any:
     # DeepSpeed picks its device when it is imported, and reads its place from the environment even when alone.
     os.environ["DS_ACCELERATOR"] = hardware.device.type
     os.environ["LOCAL_RANK"] = str(world.local_rank)
-    logger = logging.getLogger("DeepSpeed")
-    logger.disabled = "TRANSFORMERS_VERBOSITY" not in os.environ
     import deepspeed
 
     # On the CPU it would compile a shared-memory backend for over a minute, and training never uses it.

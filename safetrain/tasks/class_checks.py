@@ -1,6 +1,7 @@
 """What can be wrong with class labels."""
 
 import re
+import unicodedata
 from collections import defaultdict
 
 import pyarrow as pa
@@ -61,10 +62,10 @@ def suspicious_classes(train: Rows, classes: Classes, declared: bool) -> list[Fi
     column, trained = train.user_column("label"), classes.sizes("train")
     decimals = sum(_DECIMAL.fullmatch(name) is not None for name in trained)
     if not declared and len(trained) > _MANY_CLASSES and decimals > len(trained) / 2:
-        message = f"{column} holds measurements such as {listed(trained, 3)}, and not classes"
+        message = f"the column {column} holds measurements or lists, and not classes: {listed(map(repr, trained), 3)}"
         return [Finding("task-mismatch", "error", message, "set data.label, or list the classes in data.labels")]
     if len(trained) > max(_MANY_CLASSES, 0.9 * len(train)):
-        message = f"{column} has {len(trained):,} different values in {len(train):,} training rows"
+        message = f"the column {column} has {len(trained):,} different values in {len(train):,} training rows"
         return [Finding("suspicious-labels", "error", message, "set data.label to the column that holds the class")]
     strays = any(not classes.is_valid(class_id) for class_id in classes.ids["train"].values())
     if len(trained) == 1 and not strays:
@@ -76,9 +77,11 @@ def suspicious_classes(train: Rows, classes: Classes, declared: bool) -> list[Fi
 def _lookalikes(classes: Classes) -> list[Finding]:
     spellings = defaultdict(list)
     for name in classes.names:
-        spellings[" ".join(name.casefold().split())].append(repr(name))
+        spellings[" ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")].append(repr(name))
     alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
-    message = f"some labels differ only by case or spaces, and count as separate classes: {listed(alike, 3)}"
+    message = (
+        f"some labels differ only in case or in how they are typed, and count as separate classes: {listed(alike, 3)}"
+    )
     return [Finding("suspicious-labels", "warning", message, "spell each class one way")] if alike else []
 
 

@@ -154,6 +154,12 @@ def test_an_input_that_appears_late_in_the_file_is_not_dropped(check):
     assert check(data).refused("malformed-row")["examples"][0]["line"] == 4151
 
 
+def test_a_mask_that_only_the_collator_reads_is_scanned_too(check):
+    data = [{"input_ids": [0, 9, 2], "special_tokens_mask": [1, 0, 1][: 3 - (i == 7)]} for i in range(9)]
+
+    assert check(data).refused("malformed-row")["examples"][0]["line"] == 8
+
+
 def test_labels_that_are_all_ignored_are_refused(check):
     check([{"input_ids": [0, 9, 2], "labels": [-100] * 3}] * 9).refused("no-target-tokens")
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.outcome import Outcome
-from tests.support.programs import finish, free_port, started
+from tests.support.programs import SAFETRAIN, finish, free_port, started
 
 pytestmark = pytest.mark.slow
 
+OURS = ("step ", "validation at ", "finished; ")
 LAUNCH = Path(__file__).parents[2] / "launch"
 # Slurm's srun, as far as the script needs it: the command once for each node.
 SRUN = """#!/usr/bin/env bash
@@ -54,6 +55,13 @@ def test_each_launcher_trains_one_model_with_one_voice(safetrain, arguments, job
         environment |= {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "127.0.0.1", "NPROC": "1"}
 
     assert_one_model(Outcome(*finish([*program, *argv], env=environment), folder), safetrain(*job))
+
+
+def test_other_libraries_say_nothing(arguments, job):
+    status, output = finish([*SAFETRAIN, *arguments(job)[0]])
+
+    assert status == 0
+    assert [line for line in output.splitlines() if line[10:12] != "  " and not line.startswith(OURS)] == []
 
 
 def test_two_nodes_with_separate_folders_train_one_model(safetrain, job, environment, tmp_path):

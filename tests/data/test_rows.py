@@ -50,7 +50,12 @@ def test_a_cached_entry_is_not_built_again():
 @pytest.mark.parametrize(
     ("kind", "cells", "values", "wrong"),
     [
-        ("class", [1, 2.0, "03", True, float("nan"), None, [1]], ["1", "2", "03", "true", None, None, None], [4, 5, 6]),
+        (
+            "class",
+            [1, 2.0, " 03 ", True, float("nan"), None, [1]],
+            ["1", "2", "03", "true", None, None, None],
+            [4, 5, 6],
+        ),
         ("text", ["a", " ", None, 7, 1.5, "\ud83d"], ["a", None, None, "7", None, None], [1, 2, 4, 5]),
         ("integers", [[1], [2.0], [1.5], [], "1 2", [None], [2**70]], [[1], [2], *[None] * 5], [2, 3, 4, 5, 6]),
         ("integers", pa.array([[1], [None], []]), [[1], None, None], [1, 2]),

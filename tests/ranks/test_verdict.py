@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support import rows
-from tests.support.faults import RaiseInForward
+from tests.support.faults import RaiseInForward, RaiseWhilePeersPrepare
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +35,15 @@ def test_a_failure_in_mid_run_stops_every_rank(on_ranks, bert, reviews, tmp_path
     assert outcome.finding("rank-failed")["ranks"] == [1]
     assert (outcome.report["status"], len(outcome.steps)) == ("failed", 3)
     assert outcome.output.count("error[") == 1
+
+
+def test_a_failure_does_not_wait_for_a_peers_long_preparation(on_ranks, bert, reviews, tmp_path):
+    fault = RaiseWhilePeersPrepare(tmp_path / "stamp")
+
+    outcome = on_ranks(f"model={bert}", f"data={reviews}", "device=cpu", prepare=fault).expect(1)
+
+    assert time.time() - float(fault.stamp.read_text()) < PROMPTLY
+    assert outcome.finding("rank-failed")["ranks"] == [1]
 
 
 def test_a_bad_row_is_told_once_and_blames_no_rank(on_ranks, bert, tmp_path):

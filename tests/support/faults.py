@@ -103,3 +103,17 @@ def prepare_slowly():
         return original(*args)
 
     readiness.prepare_rows = prepare_rows
+
+
+@dataclass
+class RaiseWhilePeersPrepare:
+    stamp: os.PathLike
+
+    def __call__(self, rank):
+        def prepare_rows(*_):
+            if rank == 0:
+                time.sleep(3600)
+            self.stamp.write_text(str(time.time()))
+            raise RuntimeError("planted fault")
+
+        readiness.prepare_rows = prepare_rows

@@ -181,8 +181,9 @@ class TestColumns:
         assert outcome.refused("missing-column")["fix"] == "data.label='shop name', or data.label=kind"
         prepare(data, *outcome.pasted("missing-column")).expect(0)
 
-    def test_a_missing_column_gets_the_nearest_name(self, prepare):
-        assert prepare(rows.labelled(9), "data.label=lable").refused("missing-column")["fix"] == "data.label=label"
+    @pytest.mark.parametrize("name", ["lable", "intent"])
+    def test_a_missing_column_gets_the_likeliest_one(self, prepare, name):
+        assert prepare(rows.labelled(9), f"data.label={name}").refused("missing-column")["fix"] == "data.label=label"
 
     def test_an_unclear_label_never_falls_back_on_masked_lm(self, prepare):
         prepare([{"text": f"w1 w{i}", "y": i} for i in range(9)]).refused("missing-column")
