@@ -21,3 +21,6 @@ def quieten_libraries(show_downloads: bool) -> None:
     # accelerate imports DeepSpeed wherever it is installed, and DeepSpeed resets its own level.
     logging.getLogger("DeepSpeed").disabled = True
     warnings.filterwarnings("ignore", module="accelerate.*|transformers.*|huggingface_hub.*")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed.*")
+    # Layers' outputs are copied where they are views, and nothing writes to the model's own.
+    warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")

@@ -36,8 +36,10 @@ class Fsdp(Engine):
         if config.strategy.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.device.type == "cuda")
         # Each call moves one layer to the device and keeps this rank's part of it.
-        for layer in [*_own_layers(model), model]:
+        for layer in _own_layers(model):
+            layer.register_forward_hook(lambda module, inputs, output: _without_views(output))
             fully_shard(layer, **options)
+        fully_shard(model, **options)
         if model.can_generate():
             register_fsdp_forward_method(model, "generate")
         self._optimizer = make_optimizer(model.parameters())
@@ -74,6 +76,13 @@ class Fsdp(Engine):
         self.model.reshard()  # An evaluation leaves the root's weights gathered, in the type that it computed in.
         device = self.hardware.device
         return self._assemble(lambda part: part.to(device).full_tensor() if isinstance(part, DTensor) else part)  # type: ignore[attr-defined]
+
+
+def _without_views(output: Any) -> Any:
+    """FSDP hangs its backward hook on a layer's output, and an in-place operation on a view would drop it."""
+    if type(output) is tuple:
+        return tuple(map(_without_views, output))
+    return output.clone() if isinstance(output, Tensor) and output.requires_grad and output._is_view() else output
 
 
 def _local(tensor: Tensor) -> Tensor:

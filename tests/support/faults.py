@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 import torch.distributed as dist
+from transformers.models.bert import modeling_bert
 
 from safetrain.cli import main
 from safetrain.run import ranks_check, readiness
@@ -117,3 +118,15 @@ class RaiseWhilePeersPrepare:
             raise RuntimeError("planted fault")
 
         readiness.prepare_rows = prepare_rows
+
+
+def write_into_layer_outputs(rank):
+    layer, encoder = modeling_bert.BertLayer.forward, modeling_bert.BertEncoder.forward
+
+    def in_place(*args, **kwargs):
+        output = encoder(*args, **kwargs)
+        output.last_hidden_state.mul_(1)
+        return output
+
+    modeling_bert.BertLayer.forward = lambda *args, **kwargs: layer(*args, **kwargs).clone()[:]
+    modeling_bert.BertEncoder.forward = in_place

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from tests.support import models, rows
+from tests.support.faults import write_into_layer_outputs
 from tests.support.reference import padded, train_plainly
 from tests.support.replicas import pretend_two_devices
 
@@ -99,6 +100,16 @@ def test_two_ranks_match_one_on_raw_text(safetrain, under, bert, marian, tmp_pat
     assert [s["loss"] for s in two.steps] == pytest.approx([s["loss"] for s in one.steps], abs=1e-5)
     assert [s["tokens"] for s in two.steps] == [s["tokens"] for s in one.steps]
     assert two.report["metrics"]["validation"] == pytest.approx(one.report["metrics"]["validation"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_fsdp_survives_an_in_place_operation_on_a_layers_output(safetrain, on_ranks, bert, reviews):
+    command = [f"model={bert}", f"data={reviews}", "train.optimizer=sgd", "train.lr=0.5", "device=cpu"]
+
+    sharded = on_ranks(*command, "strategy=fsdp", prepare=write_into_layer_outputs).expect(0)
+
+    torch.testing.assert_close(sharded.weights, safetrain(*command).weights, atol=1e-5, rtol=0)
+    assert "Warning" not in sharded.output
 
 
 @pytest.mark.slow
