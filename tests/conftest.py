@@ -1,3 +1,4 @@
+import gc
 import os
 from itertools import count
 from pathlib import Path
@@ -14,6 +15,10 @@ from tests.support.ranks import run_ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each dry run collects garbage, and need not walk all the imported libraries to do it.
 
 
 def pytest_runtest_setup(item):

@@ -21,6 +21,9 @@ from safetrain.ranks.ending import DONE, SIGNALLED, STOPPED
 from safetrain.ranks.signals import on_stop_signals
 from safetrain.ranks.world import LAUNCHER_PID, STORE_FILE
 
+# Without -P, a datasets.py in the working folder would be imported in place of the library.
+PROGRAM = (sys.executable, "-P", "-m", "safetrain")
+
 _POLL_SECONDS = 0.05
 # Once a rank has ended or a signal has come, the others get this long to end by themselves.
 _GRACE_SECONDS = 10.0
@@ -51,7 +54,7 @@ def launch(argv: Sequence[str], count: int) -> int:
         try:
             for rank in range(count):
                 environment = rank_environment(rank, count, Path(folder) / "store")
-                ranks.append(subprocess.Popen([sys.executable, "-m", "safetrain", *argv], env=environment))
+                ranks.append(subprocess.Popen([*PROGRAM, *argv], env=environment))
             return _supervise(ranks, signalled)
         finally:
             for process in ranks:

@@ -6,12 +6,12 @@ own rendezvous keys and process group, so ranks can never meet across trials.
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetrain.cli.launch import PROGRAM
 from safetrain.ranks.ending import SIGNALLED
 from safetrain.ranks.signals import on_stop_signals
 from safetrain.ranks.world import LAUNCHER_PID, TRIAL, World
@@ -57,16 +57,7 @@ class Trials:
     def _run_here(self, number: int, config_yaml: str) -> int:
         with tempfile.TemporaryDirectory(prefix="safetrain-") as folder, on_stop_signals(self._forward):
             (Path(folder) / "trial.yaml").write_text(config_yaml, encoding="utf-8")
-            command = [
-                sys.executable,
-                "-m",
-                "safetrain",
-                self._command,
-                "--config-dir",
-                folder,
-                "--config-name",
-                "trial",
-            ]
+            command = [*PROGRAM, self._command, "--config-dir", folder, "--config-name", "trial"]
             environment = {**os.environ, TRIAL: str(number), LAUNCHER_PID: str(os.getpid())}
             self._process = subprocess.Popen(command, env=environment)
             try:

@@ -54,7 +54,7 @@ class Pulse:
     def __init__(self) -> None:
         self.phase = PREPARATION
         self.step: int | None = None
-        # A process that waits for a GPU spins, so its CPU time says nothing.
+        # A process that waits for a GPU spins, so inside a step its CPU time says nothing.
         self.spins_when_waiting = False
         self._count = self._ticks = self._busy = self._position = 0
         self._thread = threading.get_ident()
@@ -75,7 +75,8 @@ class Pulse:
     def beat(self) -> Beat:
         (then, cpu_then, bytes_then), self._usage = self._usage, _usage()
         now, cpu, moved = self._usage
-        computing = not self.spins_when_waiting and cpu - cpu_then > _BUSY_CPU_SHARE * (now - then)
+        spinning = self.spins_when_waiting and self.step is not None
+        computing = not spinning and cpu - cpu_then > _BUSY_CPU_SHARE * (now - then)
         self._busy += computing or moved - bytes_then > _BUSY_BYTES_A_SECOND * (now - then)
         self._count += 1
         return Beat(

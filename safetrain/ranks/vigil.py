@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from safetrain.ranks.pulse import HANDSHAKE, Beat
+from safetrain.ranks.pulse import HANDSHAKE, PREPARATION, Beat
 
 # A rank that has not been heard from yet may still be importing torch from a slow disk.
 _START_UP_SECONDS = 120.0
 _HANDSHAKE_SECONDS = 120.0
-# A step that computes and never ends is an endless loop. It gets this many times the limit.
+# Once the data is prepared, work that computes and never ends is an endless loop. It gets this many times the limit.
 BUSY_ALLOWANCE = 10
 
 
@@ -53,5 +53,5 @@ class Vigil:
             return limit if now - self._ticked > limit else None
         if now - self._busy > self.limit:
             return self.limit
-        stepping = all(beat.step is not None for beat in self.beats.values())
-        return self.limit * BUSY_ALLOWANCE if stepping and now - self._ticked > self.limit * BUSY_ALLOWANCE else None
+        prepared = all(beat.phase != PREPARATION for beat in self.beats.values())
+        return self.limit * BUSY_ALLOWANCE if prepared and now - self._ticked > self.limit * BUSY_ALLOWANCE else None

@@ -12,7 +12,7 @@ from torch.distributed import DistError
 
 from safetrain.findings import Finding
 from safetrain.ranks.blame import Testimony, blame, died, silent
-from safetrain.ranks.ending import CRASHED, STOPPED, Ending
+from safetrain.ranks.ending import CRASHED, STOPPED, Ending, combine
 from safetrain.ranks.group import Group
 from safetrain.ranks.pulse import Beat
 from safetrain.ranks.vigil import Vigil
@@ -62,7 +62,7 @@ class Watchdog:
     def fail(self, ending: Ending) -> int:
         """End with something that the other ranks may not know, and make them stop."""
         if self._world.size == 1:
-            return self.finish(ending)
+            return self.finish(combine({0: ending}, 1))
         try:
             self._group.post(f"ending/{self._world.rank}", ending.to_dict())
             self._release()

@@ -18,18 +18,17 @@ from safetrain.training.optimizer import learning_rate
 
 @dataclass(frozen=True)
 class StepResult:
-    """Over all ranks. `grad_norm` is from before clipping, and None where loss scaling skipped the step."""
+    """Over all ranks. `grad_norm` is from before clipping."""
 
     step: int
     loss: float
-    grad_norm: float | None
+    grad_norm: float
     lr: float
     tokens: int
 
 
 def run_step(job: Job, engine: Engine, step: int, before_update: Callable[[], None] = lambda: None) -> StepResult:
-    pulse = job.group.pulse
-    pulse.enter(pulse.phase, step)
+    job.group.pulse.enter(job.group.pulse.phase, step)
     batches = job.step_batches(step)
     names = list(batches[0].weights)
     own = [sum(batch.weights[name] for batch in batches) for name in names]
@@ -39,6 +38,24 @@ def run_step(job: Job, engine: Engine, step: int, before_update: Callable[[], No
     if not any(weights):
         return StepResult(step, 0.0, 0.0, lr, tokens)  # Momentum and decay would move the weights on no evidence.
 
+    totals = dict(zip(names, counts, strict=False))
+    while True:
+        loss = _accumulate(job, engine, step, batches, totals)
+        if not math.isfinite(loss):
+            raise _non_finite(job, step, f"the loss of step {step} is {loss}")
+        before_update()
+        norm = engine.update(lr)
+        if math.isfinite(norm):
+            return StepResult(step, loss, norm, lr, tokens)
+        # Under fp16 an overflow lowers the loss scale. Skipping would lose these rows, so the step is run again.
+        if (engine.loss_scale or 0) <= 1:
+            raise _non_finite(job, step, f"the gradient of step {step} has the norm {norm}")
+
+
+def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], totals: Terms) -> float:
+    """Forward and backward over this rank's micro-batches. Returns the loss of the whole step."""
+    pulse = job.group.pulse
+
     def compute(model: Any, batch: Batch) -> Terms:
         terms = job.task.loss_terms(model, batch)
         if batch.indices is batches[-1].indices:
@@ -46,21 +63,13 @@ def run_step(job: Job, engine: Engine, step: int, before_update: Callable[[], No
         return terms
 
     engine.model.train()
-    totals, shares = dict(zip(names, counts, strict=False)), []
+    shares = []
     for nth, batch in enumerate(batches):
         _seed(job.config.train.seed, step, job.group.world.rank, nth)
         shares.append(engine.accumulate(compute, batch, totals, last=nth == len(batches) - 1))
         pulse.tick()
     pulse.milestone()
-    loss = float(engine.total(torch.stack(shares).sum()))
-    if not math.isfinite(loss):
-        raise _non_finite(job, step, f"the loss of step {step} is {loss}")
-
-    before_update()
-    norm = engine.update(lr)
-    if not math.isfinite(norm) and (engine.loss_scale or 0) <= 1:
-        raise _non_finite(job, step, f"the gradient of step {step} has the norm {norm}")
-    return StepResult(step, loss, norm if math.isfinite(norm) else None, lr, tokens)
+    return float(engine.total(torch.stack(shares).sum()))
 
 
 def _seed(*parts: int) -> None:

@@ -46,6 +46,7 @@ def test_each_launcher_trains_one_model_with_one_voice(safetrain, arguments, job
     program, environment["NPROC"] = [LAUNCH / launcher], "2"
     if launcher == "nproc":
         program = ["safetrain"]
+        (tmp_path / "tokenizers.py").write_text("raise SystemExit('a file of the user was imported')")
     elif launcher == "accelerate":
         program = ["accelerate", "launch", "--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1"]
         program += ["--main_process_port", environment["MASTER_PORT"], "-m", "safetrain"]

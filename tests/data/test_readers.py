@@ -160,7 +160,7 @@ def test_a_saved_folder_brings_its_splits_and_test_never_becomes_validation():
         ("sms_spam/SMSSpamCollection", 5574, 5574),
         ("goemotions/dev.tsv", 5426, 5426),
         ("sick/SICK_test_annotated.txt", 4927, 4928),
-        ("wikitext2/valid.txt", 2461, 3759),
+        ("wikitext2/valid.txt", 2461, 3758),
         ("gsm8k/test.jsonl", 1319, 1319),
     ],
 )

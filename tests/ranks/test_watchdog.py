@@ -3,11 +3,12 @@
 import os
 import signal
 import time
+from itertools import count
 
 import psutil
 import pytest
 
-from safetrain.ranks.pulse import TRAINING, Beat
+from safetrain.ranks.pulse import PREPARATION, TRAINING, Beat, Pulse
 from safetrain.ranks.vigil import Vigil
 from tests.support import faults
 from tests.support.outcome import Outcome
@@ -122,11 +123,24 @@ def test_slow_but_live_work_is_no_stall(on_ranks, job, tmp_path, slow):
     assert slow != "step" or outcome.steps[0]["seconds"] > 6
 
 
-def test_a_step_that_computes_for_ever_is_a_stall_in_the_end():
+@pytest.mark.parametrize(("phase", "in_the_end"), [(TRAINING, 100), (PREPARATION, None)])
+def test_only_preparation_may_compute_for_ever(phase, in_the_end):
     vigil = Vigil([0], whole=True, limit=10, started=0)
 
     def stalled_at(second):
-        vigil.hear({0: Beat(second, 0, second, 0, TRAINING, 5, 0, "")}, second)
+        vigil.hear({0: Beat(second, 0, second, 0, phase, None, 0, "")}, second)
         return vigil.stalled_for(second)
 
-    assert [stalled_at(second) for second in (1, 9, 17, 100, 102)] == [None, None, None, None, 100]
+    assert [stalled_at(second) for second in (1, 9, 17, 100, 102)] == [None, None, None, None, in_the_end]
+
+
+def test_a_rank_that_spins_on_its_gpu_is_busy_only_outside_a_step(monkeypatch):
+    clock = count()
+    monkeypatch.setattr("safetrain.ranks.pulse._usage", lambda: (now := next(clock), now, 0))
+    pulse = Pulse()
+    pulse.spins_when_waiting = True
+
+    preparing = pulse.beat().busy
+    pulse.enter(TRAINING, 1)
+
+    assert (preparing, pulse.beat().busy) == (1, 1)

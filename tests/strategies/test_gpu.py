@@ -34,10 +34,8 @@ def on_gpu(arguments):
 
 def assert_follows(outcome, reference, tolerance):
     assert [s["loss"] for s in outcome.steps] == pytest.approx([s["loss"] for s in reference.steps], abs=tolerance)
-    norms = [(own["grad_norm"], other["grad_norm"]) for own, other in zip(outcome.steps, reference.steps, strict=True)]
-    made = [pair for pair in norms if pair[0] is not None]
-    assert len(made) >= len(norms) / 2
-    assert [own for own, _ in made] == pytest.approx([other for _, other in made], rel=3 * tolerance)
+    norms = [[step["grad_norm"] for step in each.steps] for each in (outcome, reference)]
+    assert norms[0] == pytest.approx(norms[1], rel=3 * tolerance)
     torch.testing.assert_close(outcome.weights, reference.weights, atol=tolerance, rtol=0)
 
 
@@ -66,6 +64,16 @@ def test_dp_on_two_gpus_follows_the_cpu(safetrain, on_gpu, job, precision):
     outcome = on_gpu(*job, "strategy=dp", f"train.precision={precision}", program=SAFETRAIN)
 
     assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero2"])
+def test_fp16_overflows_lose_no_step(safetrain, on_gpu, job, strategy):
+    """With one row a step the gradients are large enough to overflow the first loss scales."""
+    job = [*job, "train.batch_size=1", "train.max_steps=4"]
+
+    outcome = on_gpu(*job, f"strategy={strategy}", "train.precision=fp16", program=SAFETRAIN)
+
+    assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), TOLERANCE["fp16"])
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])

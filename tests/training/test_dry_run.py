@@ -1,7 +1,10 @@
+from itertools import count
+
 import pytest
 import torch
 import transformers as hf
 
+from safetrain.strategies.ddp import Ddp
 from safetrain.tasks.base import Task
 from safetrain.tasks.classification import Classification
 from tests.support import models, rows
@@ -87,6 +90,22 @@ def test_a_non_finite_step_stops_before_the_update(safetrain, bert, reviews):
     assert finding["examples"][0]["file"] == str(reviews)
     assert outcome.report["status"] == "failed"
     assert not (outcome.folder / "model").exists()
+
+
+def test_a_step_that_overflows_loss_scaling_is_run_again(safetrain, bert, reviews, monkeypatch):
+    command = [f"model={bert}", f"data={reviews}", "train.lr=1e-2", "device=cpu", *models.DROPOUT]
+    plain, update, calls = safetrain(*command), Ddp.update, count()
+
+    def overflowing(engine, lr):
+        if next(calls) % 3 == 0:
+            engine.model.classifier.bias.grad[0] = torch.inf
+        return update(engine, lr)
+
+    monkeypatch.setattr(Ddp, "update", overflowing)
+    assert "has the norm inf" in safetrain(*command).refused("non-finite-step")["message"]
+    monkeypatch.setattr(Ddp, "loss_scale", 1024.0)
+
+    torch.testing.assert_close(safetrain(*command).expect(0).weights, plain.weights, atol=0, rtol=0)
 
 
 def test_steps_without_targets_are_harmless(safetrain, bert, tmp_path):
