@@ -5,19 +5,23 @@ import os
 import sys
 import tempfile
 import time
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 from safetrain.cli.launch import rank_environment
 from safetrain.ranks.world import LAUNCHER_PID
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
+_PRELOADED = "tests.support.preloaded"
+_CONTEXT.set_forkserver_preload([_PRELOADED])
 _TIME_LIMIT = 120
 
 
 def _rank_main(argv, environment, log, prepare):
     from safetrain.cli.main import run
 
+    assert _PRELOADED in sys.modules, "the fork server hides import errors, and ranks then take seconds to start"
     os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -34,6 +38,8 @@ def run_ranks(argv, count, prepare=None):
 
     `prepare(rank)` runs first in each, to plant a fault; it must be importable.
     """
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         log.touch()
