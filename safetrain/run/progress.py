@@ -25,8 +25,9 @@ class ProgressDisplay:
         self._last_line = time.monotonic()
         self._bar: Progress | None = None
         if terminal.out.is_interactive:
-            columns = TextColumn("step {task.completed}/{task.total}"), BarColumn(), TextColumn("{task.description}")
-            self._bar = Progress(*columns, console=terminal.out)
+            # The bar takes what is left, so a narrow terminal still shows the figures.
+            count, figures = TextColumn("step {task.completed}/{task.total}"), TextColumn("{task.description}")
+            self._bar = Progress(count, BarColumn(bar_width=None), figures, console=terminal.out)
             self._task = self._bar.add_task("", total=steps)
             self._bar.start()
 

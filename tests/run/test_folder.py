@@ -55,6 +55,7 @@ def test_the_summary_comes_before_plain_progress_lines(safetrain, job):
 def test_a_terminal_gets_a_bar(safetrain, job, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "70")
 
     assert re.search(r"step 2/2 .*━.* loss .* tokens/s .* left", safetrain(*job).output)
 
