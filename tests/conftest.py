@@ -17,11 +17,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each dry run collects garbage, and need not walk all the imported libraries to do it.
-
-
 def pytest_runtest_setup(item):
+    gc.freeze()  # Each dry run collects garbage, and need not walk all that earlier tests have imported to do it.
     if (marker := item.get_closest_marker("gpu")) and torch.cuda.device_count() < marker.kwargs.get("count", 1):
         pytest.skip(f"needs {marker.kwargs.get('count', 1)} CUDA device(s)")
 
@@ -97,6 +94,32 @@ def roberta(tmp_path_factory):
 def marian(tmp_path_factory):
     folder = tmp_path_factory.mktemp("marian")
     return models.save(folder, hf.MarianMTModel, models.marian_config(), models.tokenizer("$A </s>"))
+
+
+@pytest.fixture(scope="session")
+def speller(tmp_path_factory):
+    """An encoder that reads any text, a letter a token."""
+    config = models.bert_config(vocab_size=models.LETTERS, max_position_embeddings=64)
+    return models.save(tmp_path_factory.mktemp("speller"), hf.BertModel, config, models.letters())
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.save(
+        tmp_path_factory.mktemp("llama"), hf.LlamaForCausalLM, models.llama_config(), models.letters("<s> $A")
+    )
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    processor = hf.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    return models.save(tmp_path_factory.mktemp("vit"), hf.ViTModel, models.vit_config(), processor)
+
+
+@pytest.fixture(scope="session")
+def wav2vec2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wav2vec2")
+    return models.save(folder, hf.Wav2Vec2Model, models.wav2vec2_config(), hf.Wav2Vec2FeatureExtractor())
 
 
 @pytest.fixture

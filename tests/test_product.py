@@ -78,3 +78,36 @@ def test_banking77_reaches_trainers_accuracy(safetrain, tiny_bert, real_data):
 
     assert outcome.codes == []
     assert outcome.report["metrics"]["validation"]["accuracy"] >= 0.836
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "data", "task", "counts"),
+    [
+        ("speller", "banking77", "classification", (10003, 3080)),
+        ("speller", "sms_spam", "classification", (5574, 0)),
+        ("speller", "goemotions", "multilabel", (20000 + 5426, 5427)),
+        ("speller", "sick data.label=relatedness_score", "regression", (4500 + 500, 4927)),
+        ("speller", "wnut17", "token_classification", (3394 + 1009, 1287)),
+        ("speller", "wikitext2 data.split=valid", "masked_lm", (2461, 2891)),
+        (TINY_BERT, "xquad", "question_answering", (1190, 0)),
+        (
+            "marian",
+            "ntrex/newstest2019-src.eng.txt data.target_file=DATA/ntrex/newstest2019-ref.deu.txt",
+            "seq2seq",
+            (1997, 0),
+        ),
+        ("llama", "gsm8k", "causal_lm", (3000, 1319)),
+        ("llama", "chat_messages", "causal_lm", (449 + 50, 0)),
+        ("vit", "omniglot", "image_classification", (400, 0)),
+        ("wav2vec2", "fsdd data.label_pattern=^(.)_", "audio_classification", (240, 0)),
+    ],
+)
+def test_each_real_data_set_is_read_whole_as_its_task(safetrain, request, real_data, model, data, task, counts):
+    model = request.getfixturevalue("tiny_bert" if model == TINY_BERT else model)
+    settings = [each.replace("DATA", str(real_data)) for each in f"data=DATA/{data}".split()]
+
+    report = safetrain("prepare", f"model={model}", *settings).expect(0).report
+
+    rows = {split: each["rows"] for split, each in report["splits"].items()}
+    assert (report["task"], (rows["train"] + rows["validation"], rows.get("test", 0))) == (task, counts)

@@ -11,6 +11,7 @@ import numpy as np
 
 from safetrain.config.schema import ChecksConfig
 from safetrain.data.faults import Cause, Fault
+from safetrain.data.holdout import has_classes
 from safetrain.data.rows import Rows
 from safetrain.findings import Finding
 from safetrain.findings.finding import MAX_EXAMPLES
@@ -50,10 +51,10 @@ def left_out(faults: list[Fault]) -> list[Fault]:
 
 
 def count_rows(faults: list[Fault]) -> int:
-    """A row with several faults counts once."""
+    """A row of a file counts once, however many faults or windows it has."""
     positions = defaultdict(list)
     for fault in faults:
-        positions[fault.rows.split, fault.rows.key].append(fault.indices)
+        positions[id(fault.rows.source)].append(fault.rows.places[fault.indices])
     return sum(len(np.unique(np.concatenate(parts))) for parts in positions.values())
 
 
@@ -64,7 +65,7 @@ def skipped_rows(faults: list[Fault]) -> Iterator[dict[str, Any]]:
 
 
 def _finding(cause: Cause, faults: list[Fault], skipping: bool, skip: str) -> Finding:
-    count = sum(len(fault.indices) for fault in faults)
+    count = count_rows(faults)
     firsts = [fault.explain(nth) for fault in faults for nth in range(min(len(fault.indices), MAX_EXAMPLES))]
     files = list(dict.fromkeys(example.file for example in firsts))
     in_file_order = sorted(firsts, key=lambda example: (files.index(example.file), example.row))
@@ -80,6 +81,6 @@ def _finding(cause: Cause, faults: list[Fault], skipping: bool, skip: str) -> Fi
 def _vanished_classes(errors: list[Fault], train: Rows) -> list[str]:
     lost: set[str] = set()
     for fault in errors:
-        if fault.rows.split == "train" and "label" in fault.rows.columns and fault.cause.code != "label-out-of-range":
+        if fault.rows.split == "train" and has_classes(fault.rows) and fault.cause.code != "label-out-of-range":
             lost.update(fault.rows.column("label").take(fault.indices).drop_null().unique().to_pylist())
     return sorted(lost - set(train.column("label").unique().to_pylist())) if lost else []

@@ -25,7 +25,7 @@ def diagnose(rule: Rule, extreme: int, task: Task, twin: Twin, limits: Limits) -
     if isinstance(rule, FitsPositions):
         what, needed = LENGTH if rule.column == "input_ids" else TARGET_LENGTH, extreme
     elif isinstance(rule, InTable) and not rule.below:
-        holds_words = rule.column.endswith("input_ids") or (rule.column == "labels" and task.head.labels_per_token)
+        holds_words = rule.column.endswith("input_ids") or (rule.column == "labels" and task.head.writes_words)
         if holds_words and extreme < spec.tokenizer_size and not spec.settings.resize_embeddings:
             why = f"{cause.why}, and the tokenizer has {spec.tokenizer_size} ids"
             code = cause.code if task.tokenised else "tokenizer-larger-than-model"

@@ -196,13 +196,20 @@ class ZeroOrOne(Rule):
 
 def rules_for(columns: list[str], limits: Limits, labels_per_token: bool, has_targets: bool) -> list[Rule]:
     """The rules for rows with these integer columns. `has_targets` says that the labels are the decoder's side."""
+    if "input_ids" not in columns:
+        return [
+            InTable(name, limits.values[name], below)
+            for name in columns
+            if name in limits.values
+            for below in (False, True)
+        ]
     rules: list[Rule] = [HasTokens("input_ids")]
     for column in columns:
         if bound := limits.values.get(column):
             rules += [InTable(column, bound, below=False), InTable(column, bound, below=True)]
         if column == "attention_mask":
             rules += [HasTokens(column), ZeroOrOne(column)]
-        if column.startswith("decoder_") and has_targets:
+        if column.startswith("decoder_") and has_targets and "labels" in columns:
             rules.append(SameLength(column, "labels"))
         elif column != "input_ids" and (column != "labels" or (labels_per_token and not has_targets)):
             rules.append(SameLength(column, "input_ids"))
@@ -210,6 +217,6 @@ def rules_for(columns: list[str], limits: Limits, labels_per_token: bool, has_ta
         # Given position ids are checked against their table, but the model may have other limits on length.
         free = None if limits.padding_takes_positions or "position_ids" in columns else limits.pad_token_id
         rules.append(FitsPositions("input_ids", limits.length, explain_length(limits.length, limits), free))
-    if limits.target_length and has_targets:
+    if limits.target_length and has_targets and "labels" in columns:
         rules.append(FitsPositions("labels", limits.target_length, explain_length(limits.target_length, limits)))
     return rules

@@ -32,7 +32,7 @@ def scan(
 
 def no_targets(rows: Rows) -> list[Finding]:
     """Single rows may lack targets, as short masked ones do; a whole split may not."""
-    if "labels" not in rows.columns or not len(rows):
+    if "labels" not in rows.columns or not len(rows) or pa.types.is_fixed_size_list(rows.column("labels").type):
         return []
     if any((_ragged(chunk["labels"]).values != IGNORED).any() for chunk in rows.chunks("labels")):
         return []
@@ -44,9 +44,9 @@ def no_targets(rows: Rows) -> list[Finding]:
 def _breaches(rows: Rows, rules: list[Rule]) -> dict[Rule, Breach]:
     parts: dict[Rule, list[Breach]] = {rule: [] for rule in rules}
     names = list(dict.fromkeys(rule.column for rule in rules))
-    names += [name for name in ("labels",) if name in rows.columns and name not in names]
+    names += [name for name in {getattr(rule, "other", rule.column) for rule in rules} if name not in names]
     start = 0
-    for chunk in rows.chunks(*names):
+    for chunk in rows.chunks(*names) if rules else ():
         columns = {name: _ragged(chunk[name]) for name in names}
         for rule in rules:
             if breach := rule.apply(columns):

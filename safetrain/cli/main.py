@@ -16,7 +16,7 @@ from safetrain.cli.manual import explain, help_text
 from safetrain.cli.sweep import run_sweep
 from safetrain.config.compose import ConfigFile, compose, show_hydra
 from safetrain.config.validate import validate
-from safetrain.data.locate import locate
+from safetrain.data.locate import locate_for
 from safetrain.findings import SafetrainError, usage_error
 from safetrain.ranks.ending import DONE, SIGNALLED, WRONG_COMMAND
 from safetrain.ranks.world import World
@@ -83,7 +83,8 @@ def _answer(arguments: Arguments) -> None:
 
 def _start(argv: Sequence[str], arguments: Arguments, world: World) -> int:
     config = validate(compose(arguments.overrides, ConfigFile(arguments.config_dir, arguments.config_name)))
-    locate(config.data)  # A mistyped path is answered now, and not after the seconds that torch takes to import.
+    # A mistyped path is answered now, and not after the seconds that torch takes to import.
+    locate_for(arguments.command, config.data)
     if not world.launched and arguments.command != "prepare" and (count := ranks_to_start(config)) > 1:
         return launch(argv, count)
     from safetrain.run.commands import execute

@@ -11,6 +11,7 @@ from safetrain.findings.text import nearest
 _WIDTH = 100
 _COMMON = (
     "task",
+    "adapter.name",
     "data.validation",
     "data.text",
     "data.label",
@@ -34,6 +35,8 @@ Commands
   safetrain [train] SETTINGS   check, dry-run, train, evaluate, export
   safetrain check SETTINGS     everything before step 1, then stop
   safetrain prepare SETTINGS   read, tokenise, scan and cache; loads no weights
+  safetrain eval SETTINGS      score a model on labelled rows: model=RUN/model data=FILE
+  safetrain predict SETTINGS   write one prediction for each row, likewise
   safetrain explain [CODE]     what a finding means and how to fix it
   safetrain -m SETTINGS        a sweep, as in train.lr=1e-4,3e-4
 
@@ -52,7 +55,8 @@ Exit status: 0 done, 1 unexpected error, 2 wrong command or config, 3 stopped by
 def help_text() -> str:
     lines = {
         "model": f"A hub id, a folder or a preset: {', '.join(presets('model'))}.",
-        "data": f"A file (CSV, TSV, JSON Lines, Parquet, text), a save_to_disk folder or {', '.join(presets('data'))}.",
+        "data": "A file (CSV, TSV, xlsx, JSON, JSON Lines, Parquet, CoNLL, text), a folder, a glob, a hub id "
+        f"or a preset: {', '.join(presets('data'))}.",
     }
     for key in (keys()[name] for name in _COMMON):
         choices = f"{' | '.join(key.choices)}. " if key.choices else ""

@@ -59,6 +59,7 @@ class _Sweep:
         self._metric, self._path = "loss", Path()
 
     def run(self, arguments: Arguments) -> int:
+        self._split = "test" if arguments.command == "eval" else "validation"
         try:
             sweep(arguments.overrides, ConfigFile(arguments.config_dir, arguments.config_name), self._run_trial)
         except _Interrupted:
@@ -99,7 +100,7 @@ class _Sweep:
         result.status, result.metrics = report["status"], report["metrics"]
         result.errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
         if result.status == "finished":
-            result.objective = result.metrics.get("validation", {}).get(self._metric)
+            result.objective = result.metrics.get(self._split, {}).get(self._metric)
 
     @property
     def _sign(self) -> int:

@@ -13,7 +13,7 @@ _INCIDENTAL: dict[str, Any] = {
     "data": {"cache_dir", "path", "validation", "test", "target_file", "validation_target_file"},
     "checks": {"allow", "fail_on", "dry_run", "stall_seconds", "max_bad_fraction"},
     "train": {"epochs", "max_steps", "micro_batch_tokens", "gradient_checkpointing"},
-    **dict.fromkeys(("eval", "generate", "strategy", "device", "nproc", "output_dir"), True),
+    **dict.fromkeys(("eval", "generate", "predict", "strategy", "device", "nproc", "output_dir"), True),
 }
 
 

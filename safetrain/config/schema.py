@@ -17,6 +17,20 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Columns = Text | Annotated[list[Text], Field(min_length=1)]
+TaskName = Literal[
+    "auto",
+    "classification",
+    "multilabel",
+    "regression",
+    "token_classification",
+    "question_answering",
+    "masked_lm",
+    "causal_lm",
+    "seq2seq",
+    "image_classification",
+    "audio_classification",
+]
 
 # `model=x` is short for `model.name=x`, and so on.
 SHORTHANDS = {"model": "name", "data": "path", "adapter": "name", "strategy": "name"}
@@ -37,6 +51,8 @@ class ModelConfig(Section):
     """A branch, tag or commit on the hub."""
     attention: Text | None = None
     """The attention implementation, such as `eager` or `sdpa`."""
+    chat_template: Text | None = None
+    """Another chat template than the tokenizer's: a Jinja file, Jinja text, or a model whose template to borrow."""
     pretrained: bool = True
     """`false` builds random weights from the model's config."""
     config: dict[str, Any] = {}
@@ -50,17 +66,29 @@ class ModelConfig(Section):
 
 
 class AdapterConfig(Section):
-    name: Literal["none", "head"] = "none"
-    """`head` freezes the backbone; `adapter=` is short for this."""
+    name: Literal["none", "head", "lora"] = "none"
+    """`head` and `lora` freeze the backbone; `adapter=` is short for this."""
+    r: Count = 16
+    """LoRA's rank."""
+    alpha: Positive | Auto = "auto"
+    """LoRA's update is scaled by alpha / r. `auto` is twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the input of each LoRA update."""
+    targets: list[Text] = []
+    """The endings of the names of the layers to adapt; by default every linear layer of the backbone's blocks."""
+    merge: bool = False
+    """Export a whole model with the updates added in, and not an adapter."""
 
 
 class DataConfig(Section):
     path: Text
-    """A preset, a file or a `save_to_disk` folder; `data=` is short for this."""
+    """A preset, a file, a folder, a glob or a hub id; `data=` is short for this."""
+    subset: Text | None = None
+    """One configuration of a hub data set, or the key under which a JSON document holds its rows."""
     split: Text | None = None
-    """The split of a folder to train on, if not `train`."""
+    """The split of a folder or hub set to use: by default `train`, and for `eval` and `predict` `test`."""
     validation: Text | None = None
-    """A file, a folder, or a split of the data folder; by default that folder's validation split."""
+    """A file, a folder, a glob, or a split of the data; by default the data's own validation split."""
     test: Text | None = None
     """Likewise. It is scored once, at the end."""
     validation_fraction: Fraction | Auto = "auto"
@@ -69,47 +97,69 @@ class DataConfig(Section):
     """A column whose equal values stay on one side of the held-out split."""
     split_seed: Seed = 0
     """Seeds the held-out split."""
-    text: Text | Annotated[list[Text], Field(min_length=1)] | None = None
-    """The text column, by name, dotted path or position from 0. A list is joined with line breaks."""
+    text: Columns | None = None
+    """The text column, by name, dotted path or position from 0. A list is joined with line breaks. It also names the
+    words to tag, the question, the prompt or the chat."""
     text_pair: Text | None = None
-    """The second text of a pair."""
-    label: Text | None = None
-    """The class column."""
+    """The second text of a pair, or the context of a question."""
+    label: Columns | None = None
+    """The column of classes, numbers, tags or answers. For `multilabel` it may list columns of 0 and 1."""
     target: Text | None = None
-    """The column that a `seq2seq` model learns to write."""
+    """The column that a `seq2seq` or `causal_lm` model learns to write."""
+    media: Text | None = None
+    """The column of images or sounds: paths, relative to the table, or the files' bytes."""
     target_file: Text | None = None
     """Targets, line by line, for a plain text file."""
     validation_target_file: Text | None = None
     """The same for `data.validation`."""
-    labels: Annotated[list[Text], Field(min_length=1)] | Text | None = None
+    labels: Columns | None = None
     """Class names in order: a list, a JSON array in a file, or a file with one name a line."""
+    label_pattern: Text | None = None
+    """A regular expression whose first group takes the label from a media file's name, in place of its folder's."""
+    label_separator: Text | None = None
+    """What stands between the labels in one `multilabel` cell; by default the one of `,` `;` `|` that occurs."""
     unlabelled: Text | None = None
     """The label that means "no label". Such rows are left out."""
-    format: Literal["auto", "csv", "tsv", "jsonl", "parquet", "text"] = "auto"
+    format: Literal["auto", "csv", "tsv", "xlsx", "jsonl", "json", "parquet", "conll", "text"] = "auto"
     """`auto` goes by the file's ending, then by its contents."""
     delimiter: Text | None = None
     """One character, or `tab`."""
     quote: Text | None = None
     """One character, or `none` when quotes are only text."""
     header: bool | Auto = "auto"
-    """Whether the first row names the columns."""
+    """Whether the table's first row names the columns."""
+    skip_lines: Natural | Auto = "auto"
+    """Lines above the table, such as a title."""
+    sheet: Text | None = None
+    """A spreadsheet's sheet, by name or position from 0."""
     encoding: Text | None = None
-    """By default UTF-8, or what a byte-order mark says."""
+    """By default UTF-8, UTF-16, or Windows-1252 where the text is clearly Western."""
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    """The decimal mark of `regression` labels that are written as text."""
     source_lang: Text | None = None
     """The language to translate from; never guessed."""
     target_lang: Text | None = None
     """The language to translate into."""
     prefix: Text | None = None
-    """Text put before each `seq2seq` source."""
+    """Text put before each `seq2seq` source or `causal_lm` prompt."""
+    separator: Text | None = None
+    """Text put after each `causal_lm` prompt; by default a line break, unless the rows bring their own space."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """What `causal_lm` learns of a chat or a prompt and completion: each answer, the last one, or every token."""
     max_length: Count | Auto = "auto"
     """Tokens a row. `auto` is the smaller of the model's limit and its trained context."""
     max_target_length: Count | Auto = "auto"
     """The same for `seq2seq` targets."""
+    max_seconds: Positive = 30.0
+    """The length budget of a sound."""
     overlong: Literal["truncate", "truncate_left", "skip", "stop"] = "truncate"
-    """What happens to raw rows over budget. Targets always lose their end."""
+    """What happens to raw rows over budget. Targets always lose their end. Contexts, sentences to tag and documents
+    are split, and lose nothing."""
+    stride: Natural | Auto = "auto"
+    """Tokens that two windows on a context share. `auto` is 128, or a third of a smaller budget."""
     block_size: Natural | Auto = "auto"
-    """`masked_lm` joins texts and cuts blocks of this size; 0 keeps each text a row. `auto` is at most 2,048 for
-    plain text files, and 0 for tables."""
+    """Language modelling joins texts and cuts blocks of this size; 0 keeps each text a row. `auto` is at most 2,048
+    for plain text files, and 0 for tables."""
     mask_token_id: Natural | None = None
     """For `masked_lm` without a tokenizer."""
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
@@ -144,10 +194,11 @@ class TrainConfig(Section):
     max_steps: Count | None = None
     """The number of steps; it replaces `train.epochs`."""
     lr: NonNegative | Auto = "auto"
-    """The peak learning rate. `auto` is `model.lr`, or 1e-3 with `adapter=head`."""
+    """The peak learning rate. `auto` is `model.lr`; 1e-3 with `adapter=head`; ten times `model.lr`, up to 1e-3,
+    with `adapter=lora`."""
     optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
     """`sgd` has no momentum."""
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    schedule: Literal["linear", "cosine", "inverse_sqrt", "constant"] = "linear"
     """How the rate falls after warm-up."""
     warmup: NonNegative = 0
     """Steps; below 1, a share of the run."""
@@ -155,10 +206,12 @@ class TrainConfig(Section):
     """Biases and normalisation weights are exempt."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are clipped to this norm; 0 for no clipping."""
+    class_weights: Literal["none", "balanced"] | Annotated[list[Positive], Field(min_length=2)] = "none"
+    """A weight for each class in the training loss. `balanced` is inverse to the classes' sizes."""
     seed: Seed = 0
     """Seeds new weights, the order of rows, masking and dropout."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Weights stay in fp32. `auto` is bf16 on a GPU that has it, and fp32 elsewhere."""
+    """Trained weights stay in fp32. `auto` is bf16 on a GPU that has it, and fp32 elsewhere."""
     gradient_checkpointing: bool = False
     """Recompute activations to save memory."""
     deterministic: bool = False
@@ -169,9 +222,18 @@ class EvalConfig(Section):
     every: Count | Literal["epoch"] = "epoch"
     """Steps between validations. There is always one at the end."""
     metric: Text = "loss"
-    """The validation score that ranks the trials of a sweep. Lower is better for `loss` and `perplexity`."""
+    """The validation score that picks the best weights and ranks the trials of a sweep. Lower is better for `loss`,
+    `perplexity`, `rmse` and `mae`."""
+    keep_best: bool = False
+    """Export the weights of the best validation, and not the last."""
+    patience: Count | None = None
+    """Stop after this many validations in a row with no new best."""
     max_rows: Count | None = None
-    """Score a fixed random sample of this many validation rows."""
+    """Score a fixed random sample of this many rows in each validation, or in `safetrain eval`."""
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.metric in ("loss", "perplexity", "rmse", "mae")
 
 
 class GenerateConfig(Section):
@@ -179,6 +241,13 @@ class GenerateConfig(Section):
     """`auto` follows the longest training target."""
     num_beams: Count = 1
     """1 is greedy decoding."""
+
+
+class PredictConfig(Section):
+    output: Text | None = None
+    """A `.jsonl` or `.csv` file; by default `predictions.jsonl` in the run folder."""
+    keep: list[Text] = []
+    """Input columns to carry over."""
 
 
 class StrategyConfig(Section):
@@ -193,13 +262,14 @@ class StrategyConfig(Section):
 class Config(Section):
     model: ModelConfig
     adapter: AdapterConfig = AdapterConfig()
-    task: Literal["auto", "classification", "masked_lm", "seq2seq"] = "auto"
+    task: TaskName = "auto"
     """`auto` goes by the columns and the model."""
     data: DataConfig
     checks: ChecksConfig = ChecksConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     generate: GenerateConfig = GenerateConfig()
+    predict: PredictConfig = PredictConfig()
     strategy: StrategyConfig = StrategyConfig()
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""

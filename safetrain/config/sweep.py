@@ -13,11 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 from safetrain.config.compose import ConfigFile, Tree, as_layer, complete, is_structural, primary
 from safetrain.config.hydra_session import as_usage_errors, hydra_at
 from safetrain.config.overrides import rewrite
+from safetrain.config.schema import EvalConfig
 
 # safetrain writes its own record of each trial, and says what it is doing itself.
 _QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
 _DEFAULT_FOLDER = "'outputs/sweep-${now:%Y%m%d-%H%M%S}'"
-_LOWER_IS_BETTER = ("loss", "perplexity")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Trial:
 
 
 def lower_is_better(metric: str) -> bool:
-    return metric in _LOWER_IS_BETTER
+    return EvalConfig(metric=metric).lower_is_better
 
 
 def sweep(arguments: Sequence[str], file: ConfigFile, run_trial: Callable[[Trial], float]) -> None:

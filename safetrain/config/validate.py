@@ -1,6 +1,7 @@
 """From composed containers to a typed Config, or a message for each wrong setting."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ def validate(tree: dict[str, Any]) -> Config:
         except ValidationError as error:
             problems = list(_explain(error))
         else:
-            problems = [*_check_waivers(config), *_check_reading(config)]
+            problems = [*_check_waivers(config), *_check_reading(config), *_check_adapter(config)]
     if problems:
         raise SafetrainError.of(*(finding for problem in problems for finding in problem.report.findings))
     return config
@@ -71,3 +72,17 @@ def _check_reading(config: Config) -> Iterator[SafetrainError]:
             codecs.lookup(data.encoding)
         except LookupError:
             yield usage_error(f"{data.encoding} is not an encoding", "try data.encoding=utf-8 or data.encoding=cp1252")
+    try:
+        re.compile(data.label_pattern or "")
+    except re.error as error:
+        yield usage_error(f"data.label_pattern is no regular expression: {error}", "try 'data.label_pattern=^([^_]+)_'")
+    if (output := config.predict.output) is not None and not output.lower().endswith((".jsonl", ".csv")):
+        yield usage_error(f"predict.output cannot be {output}", "end its name in .jsonl or .csv")
+
+
+def _check_adapter(config: Config) -> Iterator[SafetrainError]:
+    adapter = config.adapter
+    if adapter.name != "lora" and (given := adapter.model_dump(exclude={"name"}, exclude_defaults=True)):
+        yield usage_error(f"adapter.{next(iter(given))} means nothing to adapter={adapter.name}", "adapter=lora")
+    if adapter.name == "lora" and not config.model.pretrained and not adapter.merge:
+        yield usage_error("an adapter is of no use without the random weights under it", "adapter.merge=true")

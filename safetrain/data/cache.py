@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Iterable
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,11 @@ from filelock import FileLock
 
 from safetrain import __version__
 from safetrain.findings import usage_error
+
+# Takes the number of batches that an interrupted call left, and gives the rest.
+Build = Callable[[int], Iterable[pa.RecordBatch]]
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def cache_key(*parts: Any) -> str:
@@ -24,9 +28,9 @@ class Cache:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         self.folder = (Path(folder) if folder else home / "safetrain").expanduser()
 
-    def batches(self, key: str, build: Callable[[], Iterable[pa.RecordBatch]]) -> list[pa.RecordBatch]:
+    def batches(self, key: str, build: Build) -> list[pa.RecordBatch]:
         """Ranks and runs that share the folder build each entry once; the others wait on a lock with no time-out."""
-        path = self.folder / f"{cache_key(__version__, key)}.arrow"
+        path = self.folder / f"{cache_key(__version__, key)}.arrows"
         try:
             return _read(path)
         except (OSError, pa.ArrowInvalid):
@@ -37,7 +41,7 @@ class Cache:
                 try:
                     return _read(path)
                 except (OSError, pa.ArrowInvalid):
-                    return _read(path) if _write(path, build()) else []
+                    return _read(path) if _write(path, build) else []
         except OSError as error:
             message = f"the cache in {self.folder} cannot be written: {error.strerror or error}"
             raise usage_error(
@@ -46,20 +50,36 @@ class Cache:
 
 
 def _read(path: Path) -> list[pa.RecordBatch]:
-    reader = pa.ipc.open_file(pa.memory_map(str(path)))
-    return [reader.get_batch(index) for index in range(reader.num_record_batches)]
+    contents = pa.memory_map(str(path)).read_buffer()
+    if contents[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
+        raise pa.ArrowInvalid("cut short")
+    return list(pa.ipc.open_stream(contents))
 
 
-def _write(path: Path, batches: Iterable[pa.RecordBatch]) -> bool:
-    remaining = iter(batches)
-    if (first := next(remaining, None)) is None:
+def _write(path: Path, build: Build) -> bool:
+    """Batches are appended to an Arrow stream. A second file notes how many are safely on disk, and where they end."""
+    staged, progress = path.with_suffix(".partial"), path.with_suffix(".progress")
+    done, end = _progress(staged, progress)
+    with staged.open("ab") as stream:
+        stream.truncate(end)
+        for batch in build(done):
+            end += 0 if done else stream.write(batch.schema.serialize())
+            done, end = done + 1, end + stream.write(batch.serialize())
+            stream.flush()
+            os.fsync(stream.fileno())
+            progress.write_text(json.dumps([done, end]))
+        stream.write(_END_OF_STREAM)
+    progress.unlink(missing_ok=True)
+    if not done:
+        staged.unlink()
         return False
-    staged = path.with_suffix(".partial")
-    try:
-        with pa.ipc.new_file(str(staged), first.schema) as writer:
-            for batch in chain([first], remaining):
-                writer.write_batch(batch)
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
+    staged.replace(path)
     return True
+
+
+def _progress(staged: Path, progress: Path) -> tuple[int, int]:
+    try:
+        done, end = json.loads(progress.read_text())
+        return (done, end) if staged.stat().st_size >= end else (0, 0)
+    except (OSError, ValueError):
+        return 0, 0

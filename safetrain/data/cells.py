@@ -1,5 +1,6 @@
 """Cells of whatever type a file held, as the Arrow type that their role needs. Nothing is converted lossily."""
 
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from safetrain.data.bounds import CELL_CHARACTERS
 from safetrain.data.columns import Kind
+from safetrain.data.json_values import unquoted
 from safetrain.data.source import Cells
 from safetrain.findings.text import shorten
 
 TEXT = pa.large_string()
 INTEGERS = pa.large_list(pa.int64())
+TEXTS = pa.large_list(TEXT)
+
+_TYPES = {"integers": INTEGERS, "classes": TEXTS, "words": TEXTS, "bytes": pa.large_binary()}
 
 
 class _WrongCellError(ValueError):
@@ -33,7 +39,7 @@ def convert(cells: Cells, kind: Kind) -> tuple[pa.Array, dict[int, str]]:
         except _WrongCellError as error:
             values.append(None)
             problems[position] = str(error)
-    return pa.array(values, INTEGERS if kind == "integers" else TEXT), problems
+    return pa.array(values, _TYPES.get(kind, TEXT)), problems
 
 
 def _cast_if_sound(array: pa.Array, kind: Kind) -> pa.Array | None:
@@ -58,6 +64,8 @@ def _any_text(cell: Any) -> str:
         return str(cell)
     if not isinstance(cell, str):
         raise _WrongCellError(f"holds {_shown(cell)}, which is not text")
+    if len(cell) > CELL_CHARACTERS:
+        raise _WrongCellError(f"has {len(cell):,} characters; a cell may have {CELL_CHARACTERS:,}")
     if not cell.isascii():
         try:
             cell.encode()
@@ -82,10 +90,43 @@ def _class(cell: Any) -> str:
         return str(int(cell)) if cell.is_integer() else str(cell)
     if isinstance(cell, list | dict):
         raise _WrongCellError(f"holds {_shown(cell)}, which is not one class")
-    return _text(cell).strip()
+    return _text(str(cell) if cell is not None and not isinstance(cell, str) else cell).strip()
+
+
+def _scalar(cell: Any) -> str:
+    return repr(cell) if isinstance(cell, float) else _class(cell)
+
+
+def _classes(cell: Any) -> list[str]:
+    """Text is kept whole: what separates its labels can only be told from the whole column."""
+    if cell is None:
+        raise _WrongCellError("is missing; write [] for a row that has no label")
+    cell = unquoted(cell)
+    return [_class(item) for item in (cell if isinstance(cell, list) else [cell] if cell != "" else [])]
+
+
+def _words(cell: Any) -> list[str]:
+    cell = unquoted(cell)
+    words = cell.split() if isinstance(cell, str) else cell
+    if not words:
+        raise _WrongCellError("is empty")
+    if not isinstance(words, list) or None in words:
+        raise _WrongCellError(f"holds {_shown(cell)}, which is not a list of words")
+    return [_any_text(word) for word in words]
+
+
+def _json(cell: Any) -> str:
+    return _any_text(json.dumps(cell, ensure_ascii=False, default=str))
+
+
+def _bytes(cell: Any) -> bytes:
+    if not isinstance(cell, bytes) or not cell:
+        raise _WrongCellError("holds no file")
+    return cell
 
 
 def _integers(cell: Any) -> Any:
+    cell = unquoted(cell)
     if cell is None or cell == []:
         raise _WrongCellError("is empty")
     if not isinstance(cell, list):
@@ -113,6 +154,11 @@ _CONVERTERS: dict[Kind, Callable[[Any], Any]] = {
     "text": _text,
     "any text": _any_text,
     "class": _class,
+    "scalar": _scalar,
+    "classes": _classes,
+    "words": _words,
     "integers": _integers,
+    "json": _json,
+    "bytes": _bytes,
     "absent": _absent,
 }

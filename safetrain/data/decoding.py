@@ -1,51 +1,72 @@
-"""A text file as lines, in an encoding that is known and not guessed."""
+"""A text file, compressed or not, as lines."""
 
-import codecs
+import bz2
+import gzip
+import io
+import lzma
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from safetrain.data.bounds import LINE_CHARACTERS
 from safetrain.findings import Example, SafetrainError, refusal
+from safetrain.findings.text import describe_error
 
-# The UTF-32 marks come first because one of them begins with a UTF-16 mark.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedReader]:
+    """The file's bytes, through whatever compression its first ones announce."""
+    with path.open("rb") as stream:
+        start = stream.read(10)
+    opener = next((each for magic, each in _OPENERS.items() if re.match(magic, start)), open)
+    try:
+        with opener(path, "rb") as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise refusal("unreadable-data", f"{path} is damaged", "copy it again", describe_error(error)) from None
 
 
 @dataclass(frozen=True)
 class TextFile:
     path: Path
-    encoding: str | None = None
+    encoding: str = "utf-8"
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, longest: int = LINE_CHARACTERS) -> Iterator[str]:
         """Lines with their endings, which may be LF, CRLF or CR."""
-        encoding, number = self.encoding or self._marked_encoding(), 0
-        # surrogateescape lets decoding reach the bad line, so that it can be named.
-        with self.path.open(encoding=encoding, errors="surrogateescape", newline="") as stream:
+        number = 0
+        with unpacked(self.path) as raw:
+            # surrogateescape lets decoding reach the bad line, so that it can be named.
+            stream = io.TextIOWrapper(raw, self.encoding, errors="surrogateescape", newline="")
             try:
-                for number, line in enumerate(stream, start=1):
+                while line := stream.readline(longest + 1):
+                    number += 1
+                    if len(line) > longest:
+                        raise self.unreadable(number, f"has a line of over {longest:,} characters", "split the line")
                     if not line.isascii() and _UNDECODED.search(line):
-                        raise self._undecodable(encoding, number)
+                        raise self._undecodable(number)
                     if number == 1 and "\0" in line:
-                        raise self.unreadable(1, "is not text, or is UTF-16 with no mark", "data.encoding=utf-16-le")
+                        raise self.unreadable(1, "is not text", "if it is, set data.encoding")
                     yield line.removeprefix("\ufeff") if number == 1 else line
             except UnicodeError:
-                raise self._undecodable(encoding, number + 1) from None
+                raise self._undecodable(number + 1) from None
 
     def unreadable(self, line: int, what: str, fix: str, why: str = "") -> SafetrainError:
-        return refusal("unreadable-data", f"{self.path} {what}", fix, why, Example(file=str(self.path), line=line))
+        return unreadable(self.path, line, what, fix, why)
 
-    def _marked_encoding(self) -> str:
-        with self.path.open("rb") as stream:
-            start = stream.read(4)
-        return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
+    def _undecodable(self, line: int) -> SafetrainError:
+        return self.unreadable(line, f"is not valid {self.encoding}", "correct that line, or set data.encoding")
 
-    def _undecodable(self, encoding: str, line: int) -> SafetrainError:
-        fix = "data.encoding=cp1252 if it was saved on Windows in a Western language; otherwise name its encoding"
-        return self.unreadable(line, f"is not valid {encoding}", fix if self.encoding is None else "name its encoding")
+
+def unreadable(path: Path, line: int | None, what: str, fix: str, why: str = "") -> SafetrainError:
+    return refusal("unreadable-data", f"{path} {what}", fix, why, Example(file=str(path), line=line) if line else None)

@@ -3,23 +3,29 @@
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from safetrain.config.schema import DataConfig
 from safetrain.data.rows import Ints, Mask, Rows
+
+INPUTS = ("text", "text_pair", "words", "chat", "media", "input_ids")
 
 _AUTO_FRACTION = 0.1
 _AUTO_MOST = 5000
 
 
-def hold_out(rows: Rows, data: DataConfig) -> dict[str, Rows]:
-    """The train split, and a validation split if there are rows enough. Only `data.split_seed` seeds it."""
+def hold_out(rows: Rows, data: DataConfig, alike: list[str] | None = None) -> dict[str, Rows]:
+    """The train split, and a validation split if there are rows enough. Only `data.split_seed` seeds it.
+
+    Rows that are equal in the columns `alike`, by default the model's inputs, stay on one side.
+    """
     fraction = data.validation_fraction
     share = min(_AUTO_FRACTION, _AUTO_MOST / max(len(rows), 1)) if fraction == "auto" else fraction
     if not share or not len(rows):
         return {"train": rows}
-    inputs: list[str] = [name for name in ("text", "text_pair", "input_ids") if name in rows.columns]
+    inputs = [name for name in alike or INPUTS if name in rows.columns]
     groups = _codes(rows, ["group"] if "group" in rows.columns else inputs)
-    strata = _codes(rows, ["label"]) if "label" in rows.columns else np.zeros(len(rows), np.int64)
+    strata = _codes(rows, ["label"]) if has_classes(rows) else np.zeros(len(rows), np.int64)
     most = _AUTO_MOST if fraction == "auto" else len(rows)
     held = _choose(groups, strata, share, most, np.random.default_rng(data.split_seed))
     if not held.any():
@@ -42,16 +48,27 @@ def _choose(groups: Ints, strata: Ints, share: float, most: int, random: np.rand
     return np.isin(groups, chosen[np.cumsum(sizes[chosen]) <= most])
 
 
+def has_classes(rows: Rows) -> bool:
+    """Whether each row has one class."""
+    return "label" in rows.columns and rows.roles["label"].kind == "class"
+
+
 def _codes(rows: Rows, columns: list[str]) -> Ints:
     """A number from 0 for each row, equal where the rows' cells are equal."""
+    return np.unique(row_hashes(rows, columns), return_inverse=True)[1].astype(np.int64)
+
+
+def row_hashes(rows: Rows, columns: list[str]) -> NDArray[np.uint64]:
     hashes = np.zeros(len(rows), np.uint64)
     for seed, column in enumerate(columns):
         cells = (cell for chunk in rows.chunks(column) for cell in _as_bytes(chunk[column]))
         hashes ^= np.fromiter((xxhash.xxh3_64_intdigest(cell, seed) for cell in cells), np.uint64, len(rows))
-    return np.unique(hashes, return_inverse=True)[1].astype(np.int64)
+    return hashes
 
 
 def _as_bytes(array: pa.Array) -> list[bytes]:
-    if pa.types.is_nested(array.type):
+    if not pa.types.is_nested(array.type):
+        return list(array.cast(pa.large_binary()).to_pylist())
+    if pa.types.is_primitive(array.type.value_type):
         return [cell.tobytes() for cell in array.to_numpy(zero_copy_only=False)]
-    return list(array.cast(pa.large_binary()).to_pylist())
+    return [repr(cell).encode() for cell in array.to_pylist()]

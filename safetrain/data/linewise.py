@@ -1,24 +1,22 @@
 """Files with one record a line: JSON Lines, plain text, and two texts that match line for line."""
 
-import json
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any
 
 from safetrain.data.decoding import TextFile
+from safetrain.data.json_values import DECODER, TOO_DEEP, cells_of
 from safetrain.data.source import Record
 
 
 def read_json_lines(file: TextFile) -> Iterator[Record]:
     for row, (line, text) in enumerate(_filled_lines(file)):
-        if row == 0 and (text.lstrip().startswith("[") or text.strip() == "{"):
-            raise file.unreadable(line, "is not JSON Lines", "write one JSON object on each line")
         try:
-            value = json.loads(text)
-            record = Record(line, row, dict(_flattened(value)), len(text))
-        except (ValueError, RecursionError) as error:
-            record = Record(line, row, {}, len(text), f"is not a JSON object: {getattr(error, 'msg', error)}")
-        yield record
+            cells, problem = cells_of(DECODER.decode(text))
+        except RecursionError:
+            cells, problem = {}, TOO_DEEP
+        except ValueError as error:
+            cells, problem = {}, f"is not a JSON object: {getattr(error, 'msg', error)}"
+        yield Record(line, row, cells, len(text), problem)
 
 
 def read_plain_text(file: TextFile) -> Iterator[Record]:
@@ -42,13 +40,3 @@ def read_aligned(sources: TextFile, targets: TextFile) -> Iterator[Record]:
 
 def _filled_lines(file: TextFile) -> Iterator[tuple[int, str]]:
     return ((number, line.rstrip("\r\n")) for number, line in enumerate(file.lines(), start=1) if line.strip())
-
-
-def _flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict):
-        raise ValueError(f"it is a {type(value).__name__}")
-    for name, item in value.items():
-        if isinstance(item, dict) and item:
-            yield from _flattened(item, f"{prefix}{name}.")
-        else:
-            yield prefix + name, item

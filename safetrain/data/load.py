@@ -1,12 +1,14 @@
 """From an opened file to rows that hold only the columns with a role."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from safetrain.data.cache import Cache, cache_key
-from safetrain.data.cells import TEXT, convert
+from safetrain.data.cells import TEXT, TEXTS, convert
 from safetrain.data.columns import Role
 from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.rows import Rows, rows_of
@@ -23,8 +25,8 @@ def load(split: str, source: Source, roles: Mapping[str, Role], cache: Cache) ->
     """Every record of the file, and a fault for those that are malformed."""
     key = cache_key(source.key, dict(roles))
 
-    def build() -> Iterator[pa.RecordBatch]:
-        return (_convert(chunk, roles) for chunk in source.read())
+    def build(done: int) -> Iterator[pa.RecordBatch]:
+        return (_convert(chunk, roles) for chunk in islice(source.read(), done, None))
 
     rows = rows_of(split, source, roles, key, cache.batches(key, build))
 
@@ -40,6 +42,7 @@ def _convert(chunk: Chunk, roles: Mapping[str, Role]) -> pa.RecordBatch:
     size = len(chunk.rows)
     problems: Problems = {position: (None, problem) for position, problem in chunk.problems.items()}
     columns = {
+        "file": pa.array(chunk.files or [0] * size, pa.int64()),
         "row": pa.array(chunk.rows, pa.int64()),
         "line": pa.array(chunk.lines, pa.int64()) if chunk.lines else pa.nulls(size, pa.int64()),
     }
@@ -54,14 +57,20 @@ def _convert(chunk: Chunk, roles: Mapping[str, Role]) -> pa.RecordBatch:
 
 
 def _fill(chunk: Chunk, role: Role, problems: Problems) -> pa.Array:
-    def converted(column: str, role: Role, cells: list[str] | None = None) -> pa.Array:
+    def converted(column: str, role: Role, cells: list[Any] | None = None) -> pa.Array:
         array, wrong = convert(cells or chunk.columns.get(column, [None] * len(chunk.rows)), role.kind)
         for position, problem in wrong.items():
             problems.setdefault(position, (column, problem))
         return array
 
+    if role.kind == "json":
+        values = zip(*map(chunk.cells, role.columns), strict=True)
+        return converted(role.columns[0], role, [dict(zip(role.columns, row, strict=True)) for row in values])
     if len(role.columns) == 1:
         return converted(role.columns[0], role)
+    if role.kind == "classes":
+        flags = [converted(column, Role((column,), "class")).to_pylist() for column in role.columns]
+        return pa.array(list(zip(*flags, strict=True)), TEXTS)
     # One of several joined columns may be blank, as a title often is.
     parts = [converted(column, Role((column,), "any text")).to_pylist() for column in role.columns]
     joined = ["\n".join(filter(None, cells)) for cells in zip(*parts, strict=True)]

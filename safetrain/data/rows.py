@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from safetrain.data.cache import Cache, cache_key
+from safetrain.data.cache import Build, Cache, cache_key
 from safetrain.data.columns import Role
 from safetrain.data.source import Source
 from safetrain.findings import Example
@@ -19,7 +20,9 @@ from safetrain.findings import Example
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-ORIGIN = ("row", "line")
+ORIGIN = ("file", "row", "line")
+# A record's place is one integer: its file's number, and below that its row's.
+_ROW_BITS = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,21 +76,38 @@ class Rows:
         return self.measure(name, lambda array: pc.list_value_length(array).fill_null(0))
 
     def record(self, index: int, columns: list[str]) -> dict[str, Any]:
-        """One row's cells, with lists of integers as numpy arrays."""
+        """One row's cells, with lists of numbers as numpy arrays."""
         position = int(self.kept[index])
         number = int(np.searchsorted(self._starts, position, side="right")) - 1
         batch, inside = self.batches[number], position - int(self._starts[number])
         cells = {name: batch[name][inside] for name in columns}
-        return {n: c.values.to_numpy() if isinstance(c, pa.ListScalar) else c.as_py() for n, c in cells.items()}
+        return {name: _plain(cell) for name, cell in cells.items()}
+
+    @cached_property
+    def places(self) -> Ints:
+        """For each row, the record that it came from. They ascend, and the windows of one record share one."""
+        files, rows = (self.measure(name, lambda array: array) for name in ("file", "row"))
+        return np.asarray(place_of(files, rows))
 
     def with_column(self, name: str, compute: Callable[[pa.RecordBatch], pa.Array]) -> "Rows":
-        """Add a small column in memory."""
-        return replace(self, batches=[batch.append_column(name, compute(batch)) for batch in self.batches])
+        """Add or replace a small column, in memory."""
+        others = [column for column in self.columns if column != name]
+        return replace(
+            self, batches=[batch.select(others).append_column(name, compute(batch)) for batch in self.batches]
+        )
 
-    def derive(self, cache: Cache, recipe: object, build: Callable[["Rows"], Iterator[pa.RecordBatch]]) -> "Rows":
-        """New rows, to which `build` must carry the ORIGIN columns. `recipe` covers all else that it uses."""
+    def keyed(self, *parts: object) -> "Rows":
+        """The same rows under a key that also covers `parts`, which a column that was added depends on."""
+        return replace(self, key=cache_key(self.key, parts))
+
+    def derive(self, cache: Cache, recipe: object, encode: Callable[[pa.RecordBatch], pa.RecordBatch]) -> "Rows":
+        """New rows, made a chunk at a time. `encode` carries the ORIGIN columns; `recipe` covers all that it uses."""
+        return self.rebuild(cache, recipe, lambda done: map(encode, islice(self.chunks(), done, None)))
+
+    def rebuild(self, cache: Cache, recipe: object, build: Build) -> "Rows":
+        """Like `derive`, where the new batches do not follow the chunks."""
         key = cache_key(self.key, recipe)
-        return rows_of(self.split, self.source, self.roles, key, cache.batches(key, lambda: build(self)))
+        return rows_of(self.split, self.source, self.roles, key, cache.batches(key, build))
 
     def user_column(self, name: str) -> str:
         """What the user calls one of our columns."""
@@ -96,7 +116,17 @@ class Rows:
     def example(self, index: int, column: str | None = None, value: object = None, detail: str = "") -> Example:
         origin = self.record(index, list(ORIGIN))
         text = None if value is None else str(value)
-        return Example(self.split, self.source.file, origin["line"], origin["row"], column, text, detail)
+        file = self.source.file_of(origin["file"])
+        return Example(self.split, file, origin["line"], origin["row"], column, text, detail)
+
+
+def place_of(file: Any, row: Any) -> Any:
+    return (file << _ROW_BITS) + row
+
+
+def _plain(cell: pa.Scalar) -> Any:
+    is_numbers = isinstance(cell, pa.ListScalar) and cell.is_valid and pa.types.is_primitive(cell.type.value_type)
+    return cell.values.to_numpy(zero_copy_only=False) if is_numbers else cell.as_py()
 
 
 def rows_of(split: str, source: Source, roles: Mapping[str, Role], key: str, batches: list[pa.RecordBatch]) -> Rows:

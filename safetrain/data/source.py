@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
+from safetrain.findings import Finding
+
 CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 4 << 20
 
@@ -15,7 +17,7 @@ Cells: TypeAlias = pa.Array | list[Any]
 
 
 class Record(NamedTuple):
-    line: int
+    line: int | None
     row: int
     cells: Mapping[str, Any]
     size: int
@@ -24,17 +26,28 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """`problems` maps a position in the chunk to the reason why that row could not be read."""
+    """`problems` maps a position in the chunk to the reason why that row could not be read.
+
+    `files` holds each row's place in its source's list of files; None where all come from the first.
+    """
 
     rows: Sequence[int]
-    lines: Sequence[int] | None
+    lines: Sequence[int | None] | None
     columns: Mapping[str, Cells]
     problems: Mapping[int, str] = field(default_factory=dict)
+    files: Sequence[int] | None = None
+
+    def cells(self, column: str) -> list[Any]:
+        cells = self.columns.get(column, [None] * len(self.rows))
+        return cells if isinstance(cells, list) else list(cells.to_pylist())
 
 
 @dataclass(frozen=True)
 class Source:
-    """An opened file. `key` covers its contents and how it is read; `form` says how, for people."""
+    """An opened split. `key` covers its contents and how it is read; `form` says how, for people.
+
+    `file` is its name, and `parts` are its files where it has several.
+    """
 
     file: str
     key: str
@@ -42,6 +55,11 @@ class Source:
     read: Callable[[], Iterator[Chunk]]
     class_names: Mapping[str, list[str]] = field(default_factory=dict)
     is_plain_text: bool = False
+    parts: Sequence[str] = ()
+    notes: Sequence[Finding] = ()
+
+    def file_of(self, part: int) -> str:
+        return self.parts[part] if self.parts else self.file
 
     @cached_property
     def preview(self) -> Chunk:
@@ -55,7 +73,9 @@ class Source:
         """The column's first values, without the missing ones."""
         cells = self.preview.columns[column]
         if not isinstance(cells, list):
-            cells = cells.slice(0, 64 if pa.types.is_nested(cells.type) else None).to_pylist()
+            cells = cells.slice(
+                0, 64 if pa.types.is_nested(cells.type) or "binary" in str(cells.type) else None
+            ).to_pylist()
         return [cell for cell in cells if cell is not None and cell != ""]
 
 

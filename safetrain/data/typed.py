@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,17 +13,20 @@ from safetrain.data.source import CHUNK_ROWS, Chunk, Source
 from safetrain.findings import refusal
 from safetrain.findings.text import describe_error
 
+_CHUNK_BYTES = 64 << 20
+
 
 def open_parquet(path: Path, key: str) -> Source:
     def read() -> Iterator[Chunk]:
         with _reading(path), pq.ParquetFile(path) as file:
-            yield from _chunks(file.iter_batches(CHUNK_ROWS))
+            # Rows that hold images or sounds are large.
+            size = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+            rows = _CHUNK_BYTES * file.metadata.num_rows // max(size, 1)
+            yield from _chunks(file.iter_batches(min(max(rows, 1), CHUNK_ROWS)))
 
     with _reading(path):
         metadata = json.loads((pq.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
-    features = metadata.get("info", {}).get("features", {})
-    names = {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
-    return Source(str(path), key, "Parquet", read, names)
+    return Source(str(path), key, "Parquet", read, _class_names(metadata.get("info", {}).get("features", {})))
 
 
 def open_saved(path: Path, key: str) -> Source:
@@ -30,8 +34,14 @@ def open_saved(path: Path, key: str) -> Source:
 
     with _reading(path):
         dataset = datasets.Dataset.load_from_disk(str(path), keep_in_memory=False)
-    names = {name: each.names for name, each in dataset.features.items() if isinstance(each, datasets.ClassLabel)}
+    names = _class_names(dataset.features.to_dict())
     return Source(str(path), key, "save_to_disk", lambda: _chunks(dataset.data.to_batches(CHUNK_ROWS)), names)
+
+
+def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
+    """Of the columns that hold a ClassLabel, or a list of them."""
+    items = {name: each[0] if isinstance(each, list) else each.get("feature", each) for name, each in features.items()}
+    return {name: item["names"] for name, item in items.items() if isinstance(item.get("names"), list)}
 
 
 def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:

@@ -26,6 +26,8 @@ class Report:
     dry_runs: list[DryRun] = field(default_factory=list)
     checks_not_run: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)
+    example: str | None = None
     traceback: str | None = None
 
     @property
@@ -48,6 +50,8 @@ class Report:
             "findings": [finding.to_dict() for finding in self.findings],
             "checks_not_run": [{"check": check, "reason": why} for check, why in self.checks_not_run.items()],
             "metrics": self.metrics,
+            "steps": self.steps,
+            "example": self.example,
             "traceback": self.traceback,
         }
 

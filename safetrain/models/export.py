@@ -1,4 +1,4 @@
-"""Writing a model that plain transformers loads."""
+"""Writing a model that plain transformers loads, or an adapter that peft does."""
 
 import copy
 import json
@@ -6,21 +6,49 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetrain.models.hub import HfModel, Tokenizer
+import torch
+from torch import Tensor
+
+from safetrain.config.schema import Config
+from safetrain.models.hub import ADAPTER_CONFIG_FOLDER, RECIPE_FILE, HfModel
+from safetrain.models.spec import Head, ModelSpec
+from safetrain.models.weights import build_model, frozen_dtype
 
 FORMAT = 1
 
 
-def export(
-    model: HfModel, state: dict[str, Any] | None, tokenizer: Tokenizer | None, recipe: Mapping[str, Any], folder: Path
-) -> None:
-    """`state` stands in for the weights of a sharded model. `recipe` says how rows were encoded."""
-    model.save_pretrained(folder, state_dict=state)
-    if tokenizer is not None:
-        tokenizer = copy.deepcopy(tokenizer)
+def needs_frozen_weights(spec: ModelSpec, config: Config) -> bool:
+    """Whether `export` wants every weight, or only the trained ones."""
+    return config.adapter.name != "lora" and frozen_dtype(spec, config) == torch.float32
+
+
+def export(model: HfModel, state: dict[str, Tensor], spec: ModelSpec, head: Head, config: Config, folder: Path) -> None:
+    """`state` stands in for the model's own weights, which may be sharded."""
+    if config.adapter.name == "lora" and not config.adapter.merge:
+        model.save_pretrained(folder, state_dict=state, save_embedding_layers=bool(spec.resized_from))
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form.
+        described = copy.deepcopy(model.config)
+        described.architectures = [type(model.get_base_model()).__name__]
+        described.save_pretrained(folder / ADAPTER_CONFIG_FOLDER)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+    elif needs_frozen_weights(spec, config):
+        model.save_pretrained(folder, state_dict=state)
+    else:
+        whole = build_model(spec, head, config, all_fp32=True).model
+        whole.load_state_dict(state, strict=False)
+        (whole.merge_and_unload() if config.adapter.merge else whole).save_pretrained(folder)
+
+
+def export_encoding(spec: ModelSpec, recipe: Mapping[str, Any], folder: Path) -> None:
+    """The tokenizer or processor, and the `recipe` that says how rows were encoded."""
+    if spec.processor is not None:
+        spec.processor.save_pretrained(folder)
+    elif spec.tokenizer is not None:
+        tokenizer = copy.deepcopy(spec.tokenizer)
         # So that pipeline(..., truncation=True) cuts where training did, and never past the position table.
         tokenizer.model_max_length = recipe.get("max_length") or tokenizer.model_max_length
         tokenizer.padding_side = "right"
         tokenizer.save_pretrained(folder)
     text = json.dumps({"format": FORMAT, **recipe}, indent=2)
-    (folder / "safetrain.json").write_text(text + "\n", encoding="utf-8")
+    (folder / RECIPE_FILE).write_text(text + "\n", encoding="utf-8")

@@ -1,5 +1,6 @@
 """Fetching a model's config and tokenizer, with a short message for each way in which that fails."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,9 @@ HfModel = Any
 Tokenizer = Any
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm")
+RECIPE_FILE = "safetrain.json"
+# transformers takes a folder with a config.json for a whole model, so an adapter's export keeps it one level down.
+ADAPTER_CONFIG_FOLDER = "base"
 
 
 def location(name: str) -> str:
@@ -33,6 +37,9 @@ def hub_arguments(model: ModelConfig) -> dict[str, Any]:
 def load_config(model: ModelConfig) -> HfConfig:
     """The model's config with the user's `model.config` settings applied."""
     name = location(model.name)
+    if (base := adapter_base(model)) is not None:
+        own = Path(name) / ADAPTER_CONFIG_FOLDER
+        name = str(own) if own.is_dir() else base[0]
     if exists(name) and not (Path(name) / "config.json").is_file():
         inner = Path(name) / "model"
         fix = f"did you mean model={inner}?" if inner.is_dir() else "give the folder that save_pretrained wrote"
@@ -41,6 +48,26 @@ def load_config(model: ModelConfig) -> HfConfig:
         config = AutoConfig.from_pretrained(name, **hub_arguments(model))
     _apply(config, model.config, "model.config")
     return config
+
+
+def adapter_base(model: ModelConfig) -> tuple[str, str | None] | None:
+    """For a folder that holds a peft adapter, the name and revision of the model under it."""
+    if (settings := _own_json(model, "adapter_config.json")) is None or _own_json(model, "config.json") is not None:
+        return None
+    return location(str(settings.get("base_model_name_or_path"))), settings.get("revision")
+
+
+def load_recipe(model: ModelConfig) -> dict[str, Any]:
+    """How safetrain encoded the rows that this model was trained on; empty for any other model."""
+    return _own_json(model, RECIPE_FILE) or {}
+
+
+def _own_json(model: ModelConfig, name: str) -> dict[str, Any] | None:
+    path = Path(location(model.name)) / name
+    if not exists(str(path)):
+        return None
+    with fetching(str(path), "model"):
+        return dict(json.loads(path.read_text(encoding="utf-8")))
 
 
 def load_generation_config(model: ModelConfig) -> GenerationConfig | None:
@@ -56,8 +83,10 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
         return None
     name = location(model.tokenizer or model.name)
     arguments = {**hub_arguments(model), **({"revision": None} if model.tokenizer else {})}
-    tokenizer = None
-    if not exists(name) or any(any(Path(name).glob(pattern)) for pattern in _TOKENIZER_FILES):
+    tokenizer, base = None, adapter_base(model)
+    if base and not model.tokenizer and not _may_hold_tokenizer(name):
+        name = base[0]
+    if _may_hold_tokenizer(name):
         with fetching(name, "model.tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
     # With no vocabulary to load, transformers makes up one of special tokens alone, and every word becomes unknown.
@@ -66,6 +95,10 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
     if model.tokenizer:
         raise refusal("model-unavailable", f"{name} holds no tokenizer", "check model.tokenizer")
     return None
+
+
+def _may_hold_tokenizer(name: str) -> bool:
+    return not exists(name) or any(any(Path(name).glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
 @contextmanager

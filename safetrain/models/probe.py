@@ -29,11 +29,13 @@ def find_limits(twin: Twin, inputs: Iterable[str], context_length: int | None) -
     if error := twin.run(twin.inputs()).error:
         raise CannotProbeError from error
     names = dict.fromkeys(["input_ids", "labels", *(name for name in inputs if not name.endswith("mask"))])
+    if twin.head.targets in ("scores", "span"):
+        del names["labels"]
     values = {name: bound for name in names if (bound := _value_bound(twin, name))}
     around_context = (context_length + 1, 2 * context_length) if context_length else ()
     tries = sorted({_USUAL_TRY, *(n for n in around_context if SHORT < n <= _LONGEST_TRY)})
     length = _length_bound(lambda n: _try(twin, LENGTH, n), tries)
-    has_targets = twin.config.is_encoder_decoder and twin.head.labels_per_token
+    has_targets = twin.config.is_encoder_decoder and twin.head.writes_words
     target_length = _length_bound(lambda n: _try(twin, TARGET_LENGTH, n), tries) if has_targets else None
     pad = getattr(twin.config, "pad_token_id", None)
     padding_is_free = length is not None and pad is not None and _runs_padded(twin, length.limit, pad)
@@ -47,7 +49,9 @@ def stated_limits(twin: Twin, context_length: int | None) -> Limits:
     sizes = {
         "input_ids": words,
         "token_type_ids": getattr(config, "type_vocab_size", None),
-        "labels": words if twin.head.labels_per_token else twin.config.num_labels,
+        "labels": words
+        if twin.head.writes_words
+        else twin.head.targets in ("class", "tags") and twin.config.num_labels,
     }
     values = {name: Bound(size, size=size) for name, size in sizes.items() if size}
     return Limits(values, None, None, context_length, getattr(twin.config, "pad_token_id", None))
@@ -88,7 +92,7 @@ def _value_bound(twin: Twin, name: str) -> Bound | None:
         return None
     # The index may be the value plus an offset, and a smaller table may lie behind the one that was hit first.
     guess = overrun.lookup.size - (overrun.lookup.highest - _HUGE)
-    limit = _largest(lambda value: _try(twin, name, value).error is None, 0, _HUGE, [guess - 1]) + 1
+    limit = largest(lambda value: _try(twin, name, value).error is None, 0, _HUGE, [guess - 1]) + 1
     # The lookup that fails first may be in a nameless scratch tensor as long as the real table.
     beyond = _try(twin, name, limit).error
     failed = (beyond if isinstance(beyond, OverrunError) else overrun).lookup
@@ -121,11 +125,11 @@ def _length_bound(run: Callable[[int], Pass], tries: list[int]) -> Bound | None:
         failing = first_failing(sorted(bound.limit + 1 for bound in suggested))
     if failing is None:
         return None
-    limit = _largest(lambda n: run(n).error is None, SHORT, failing, [failing - 1])
+    limit = largest(lambda n: run(n).error is None, SHORT, failing, [failing - 1])
     return next((bound for bound in suggested if bound.limit == limit and bound.table), Bound(limit))
 
 
-def _largest(runs: Callable[[int], bool], good: int, bad: int, guesses: list[int]) -> int:
+def largest(runs: Callable[[int], bool], good: int, bad: int, guesses: list[int]) -> int:
     """Bisection between a value that runs and one that does not, trying each guess and its successor first."""
     pending = [value for guess in guesses for value in (guess, guess + 1)]
     while bad - good > 1:

@@ -1,14 +1,16 @@
 """All that is known of a model before any weight is loaded."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import transformers
 
 from safetrain.config.schema import ModelConfig
 from safetrain.findings import Finding, refusal
-from safetrain.models.hub import HfConfig, Tokenizer, load_config, load_generation_config, load_tokenizer
+from safetrain.models.hub import HfConfig, Tokenizer, load_config, load_generation_config, load_recipe, load_tokenizer
 
 # Tokenizers that know of no limit report an enormous one.
 _NO_TOKENIZER_LIMIT = 10**8
@@ -16,11 +18,23 @@ _NO_TOKENIZER_LIMIT = 10**8
 
 @dataclass(frozen=True)
 class Head:
-    """A kind of model head: the name of its Auto class, and of the mapping behind that."""
+    """A kind of model head: the name of its Auto class, and of the mapping behind that.
+
+    `targets` says what `labels` holds for a row: a class, real numbers, a tag or a word for each token, or a span.
+    """
 
     auto_class: str
     mapping: str
-    labels_per_token: bool
+    targets: Literal["class", "scores", "tags", "words", "span"]
+    reads_text: bool = True
+
+    @property
+    def labels_per_token(self) -> bool:
+        return self.targets in ("tags", "words")
+
+    @property
+    def writes_words(self) -> bool:
+        return self.targets == "words"
 
 
 @dataclass
@@ -36,15 +50,37 @@ class ModelSpec:
     resized_from: int | None = None
     # The parameters that the architecture itself keeps fixed, as its twin shows.
     fixed: frozenset[str] = frozenset()
+    # What prepares images or sounds, as the tokenizer does text.
+    processor: Any = None
+    # Ids that end an answer in the training rows, besides the config's.
+    stop_ids: tuple[int, ...] = ()
 
     @classmethod
     def load(cls, settings: ModelConfig) -> "ModelSpec":
         config = load_config(settings)
         generation = load_generation_config(settings) if config.is_encoder_decoder else None
-        spec = cls(settings, config, load_tokenizer(settings), generation)
+        media = (
+            transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+            transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING,
+        )
+        text = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        reads_text = not any(type(config) in mapping for mapping in media) or type(config) in text
+        spec = cls(settings, config, load_tokenizer(settings) if reads_text else None, generation)
         if settings.resize_embeddings and spec.tokenizer_size > config.vocab_size:
             spec.resized_from, config.vocab_size = config.vocab_size, spec.tokenizer_size
         return spec
+
+    @cached_property
+    def recipe(self) -> Mapping[str, Any]:
+        return load_recipe(self.settings)
+
+    def has_head(self, head: Head) -> bool:
+        """Whether the checkpoint was saved with such a head."""
+        return any(name.endswith(head.auto_class.removeprefix("AutoModel")) for name in self.config.architectures or ())
+
+    @property
+    def class_names(self) -> list[str]:
+        return [str(name) for _, name in sorted(self.config.id2label.items(), key=lambda item: int(item[0]))]
 
     @property
     def tokenizer_size(self) -> int:
@@ -64,6 +100,12 @@ class ModelSpec:
             message = f"raw text needs a tokenizer, and {self.settings.name} has none"
             raise refusal("model-unavailable", message, "set model.tokenizer, or give rows with an input_ids column")
         return self.tokenizer
+
+    def require_offsets(self, purpose: str) -> Tokenizer:
+        if not (tokenizer := self.require_tokenizer()).is_fast:
+            message = f"{purpose} needs each token's place in the text, which {type(tokenizer).__name__} cannot give"
+            raise refusal("task-mismatch", message, "choose a model that has a tokenizer.json, or give tokenised rows")
+        return tokenizer
 
     def supports(self, head: Head) -> bool:
         remote = head.auto_class in (getattr(self.config, "auto_map", None) or {}) and self.settings.trust_remote_code

@@ -40,7 +40,8 @@ class Twin:
         tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
         prefix = f"{self.model.base_model_prefix}."
         self._names = {id(tensor): name.removeprefix(prefix).removesuffix(".weight") for name, tensor in tensors}
-        self._shorten()
+        if head.reads_text:
+            self._shorten()
 
     def run(self, inputs: Mapping[str, Tensor]) -> Pass:
         watch = Watch(self._names)
@@ -56,11 +57,14 @@ class Twin:
     def inputs(self, length: int = SHORT, target_length: int = SHORT) -> dict[str, Tensor]:
         """One valid row of the given size."""
         ids = self._tokens(length)
-        if not self.head.labels_per_token:
-            labels = torch.zeros(1, dtype=torch.int64)
-        else:
-            labels = self._tokens(target_length if self.config.is_encoder_decoder else length)
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if self.head.writes_words:
+            inputs["labels"] = self._tokens(target_length if self.config.is_encoder_decoder else length)
+        elif self.head.targets == "scores":
+            inputs["labels"] = torch.zeros(1, self.config.num_labels)
+        elif self.head.targets != "span":
+            inputs["labels"] = torch.zeros((1, length) if self.head.labels_per_token else 1, dtype=torch.int64)
+        return inputs
 
     def _tokens(self, length: int) -> Tensor:
         # Padding takes no position in some models, and some heads look for the end token.

@@ -6,53 +6,72 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
 from torch import nn
 
 from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import counted, listed
-from safetrain.models.hub import HfModel, fetching, hub_arguments, location
+from safetrain.models.adapters import adapt, merge_saved_adapter
+from safetrain.models.hub import HfModel, adapter_base, fetching, hub_arguments, location
 from safetrain.models.spec import Head, ModelSpec
 from safetrain.models.special_tokens import as_ids
+
+_WEIGHTS_SAMPLED = 4096
 
 
 @dataclass(frozen=True)
 class Built:
-    """`new_weights` names the parameters that the checkpoint did not fill."""
+    """`new_weights` names the parameters that the checkpoint did not fill, and `fingerprint` stands for the rest."""
 
     model: HfModel
+    architecture: str
     new_weights: list[str]
+    fingerprint: str
     findings: list[Finding]
 
 
-def build_model(spec: ModelSpec, head: Head, config: Config) -> Built:
+def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = False) -> Built:
     """The same seed gives the same weights, on every rank and on every call."""
     transformers.set_seed(config.train.seed % 2**32)
-    model, unfilled = _instantiate(spec, head)
+    model, unfilled = _instantiate(spec, head, torch.float32 if all_fp32 else frozen_dtype(spec, config))
     # from_pretrained makes every weight trainable. Marian's sinusoids would then be trained, and left out of the save.
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(parameter.requires_grad and name not in spec.fixed)
+        parameter.requires_grad_(parameter.is_floating_point() and name not in spec.fixed)
     new = [name for name, parameter in model.named_parameters() if name in unfilled and parameter.requires_grad]
     findings = _check_backbone(model, {name: unfilled[name] for name in new}, spec)
-    if config.adapter.name == "head":
-        findings += _freeze_backbone(model, new)
+    architecture, fingerprint = type(model).__name__, _fingerprint(model, spec, new)
     if config.train.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
-            message = f"{type(model).__name__} has no gradient checkpointing"
+            message = f"{architecture} has no gradient checkpointing"
             raise usage_error(message, "remove train.gradient_checkpointing, and lower train.micro_batch_tokens")
         # The reentrant kind fires DDP's hooks twice and drops the gradients behind frozen layers.
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     if model.can_generate():
-        findings += _align_generation(model)
-    return Built(model, new, findings)
+        findings += _align_generation(model, spec)
+    model = adapt(model, new, spec, head, config.adapter)
+    # Most updates to a half-precision weight would round away.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        findings.append(
+            Finding("nothing-to-train", "error", "the adapter leaves no parameter to train", "adapter=none")
+        )
+    return Built(model, architecture, new, fingerprint, findings)
 
 
-def _instantiate(spec: ModelSpec, head: Head) -> tuple[HfModel, dict[str, str]]:
+def frozen_dtype(spec: ModelSpec, config: Config) -> torch.dtype:
+    """On a GPU a frozen backbone keeps its checkpoint's type, if the run computes in it. Sharding wants one type."""
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.train.precision)
+    frozen = config.adapter.name != "none" and config.model.pretrained and config.strategy.name in ("ddp", "dp")
+    return half if half and frozen and config.device == "cuda" and spec.config.dtype == half else torch.float32
+
+
+def _instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfModel, dict[str, str]]:
     """The model, and for each weight that was not loaded the reason."""
-    settings, config = spec.settings, copy.deepcopy(spec.config)
+    settings, config, base = spec.settings, copy.deepcopy(spec.config), adapter_base(spec.settings)
     auto_class = getattr(transformers, head.auto_class)
-    # A checkpoint saved in half precision would load so, and most updates would round away.
-    arguments: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": settings.attention}
+    arguments: dict[str, Any] = {"dtype": dtype, "attn_implementation": settings.attention}
     with fetching(settings.name, "model"):
         if not settings.pretrained:
             return auto_class.from_config(config, trust_remote_code=settings.trust_remote_code, **arguments), {}
@@ -61,22 +80,36 @@ def _instantiate(spec: ModelSpec, head: Head) -> tuple[HfModel, dict[str, str]]:
             config.vocab_size = spec.resized_from
             config.pad_token_id = pad if pad is None or pad < spec.resized_from else None
         model, loading = auto_class.from_pretrained(
-            location(settings.name),
+            base[0] if base else location(settings.name),
             config=config,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             # Otherwise the first train() on a GPU downloads kernels from the hub, and fails on a node with no network.
             use_kernels=False,
             **arguments,
-            **hub_arguments(settings),
+            **(hub_arguments(settings) | ({"revision": base[1]} if base else {})),
         )
+        unfilled = dict.fromkeys(loading["missing_keys"], "is not in the checkpoint")
+        for name, saved, wanted in loading["mismatched_keys"]:
+            unfilled[name] = f"has the shape {tuple(saved)} in the checkpoint and {tuple(wanted)} in this model"
+        if base:
+            model, filled = merge_saved_adapter(model, location(settings.name))
+            unfilled = {name: why for name, why in unfilled.items() if name not in filled}
     if spec.resized_from:
         model.resize_token_embeddings(spec.config.vocab_size)
         model.config.pad_token_id = pad
-    unfilled = dict.fromkeys(loading["missing_keys"], "is not in the checkpoint")
-    for name, saved, wanted in loading["mismatched_keys"]:
-        unfilled[name] = f"has the shape {tuple(saved)} in the checkpoint and {tuple(wanted)} in this model"
     return model, unfilled
+
+
+def _fingerprint(model: HfModel, spec: ModelSpec, new: list[str]) -> str:
+    """Weights that were computed here may differ in their last bits between processors, and are left out."""
+    digest = xxhash.xxh3_64()
+    for name, parameter in model.named_parameters():
+        resized = spec.resized_from and parameter.shape[:1] == (spec.config.vocab_size,)
+        if spec.settings.pretrained and name not in spec.fixed and name not in new:
+            flat = parameter.detach()[: spec.resized_from].flatten() if resized else parameter.detach().flatten()
+            digest.update(flat[:: max(len(flat) // _WEIGHTS_SAMPLED, 1)].float().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:12]
 
 
 def _check_backbone(model: HfModel, unfilled: dict[str, str], spec: ModelSpec) -> list[Finding]:
@@ -103,18 +136,7 @@ def _check_backbone(model: HfModel, unfilled: dict[str, str], spec: ModelSpec) -
     ]
 
 
-def _freeze_backbone(model: HfModel, new: list[str]) -> list[Finding]:
-    fresh = {id(model.get_parameter(name)) for name in new}
-    for parameter in model.base_model.parameters():
-        if id(parameter) not in fresh:
-            parameter.requires_grad_(False)
-    if any(parameter.requires_grad for parameter in model.parameters()):
-        return []
-    why = "this model's head has no weights of its own"
-    return [Finding("nothing-to-train", "error", "adapter=head leaves no parameter to train", "adapter=none", why)]
-
-
-def _align_generation(model: HfModel) -> list[Finding]:
+def _align_generation(model: HfModel, spec: ModelSpec) -> list[Finding]:
     """Generation must pad, start and stop as training did."""
     generation, changed = model.generation_config, []
     for key in ("pad_token_id", "decoder_start_token_id", "eos_token_id"):
@@ -122,6 +144,8 @@ def _align_generation(model: HfModel) -> list[Finding]:
         if not set(as_ids(trained)) <= set(as_ids(stated)):
             setattr(generation, key, trained)
             changed += [f"{key} {trained} in place of {stated}"] if stated is not None else []
+    if not set(spec.stop_ids) <= set(as_ids(generation.eos_token_id)):
+        generation.eos_token_id = list(dict.fromkeys([*spec.stop_ids, *as_ids(generation.eos_token_id)]))
     forced = as_ids(getattr(generation, "forced_eos_token_id", None))
     if not set(forced) <= set(as_ids(generation.eos_token_id)):
         generation.forced_eos_token_id = generation.eos_token_id

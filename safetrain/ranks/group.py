@@ -7,12 +7,13 @@ or a peer is stuck in an all-reduce, and a rank that takes an hour to tokenise t
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from safetrain.ranks.pulse import Pulse
 from safetrain.ranks.vigil import BUSY_ALLOWANCE
@@ -80,6 +81,15 @@ class Group:
         values = [value] * self.world.size
         dist.all_gather_object(values, value)
         return values
+
+    def share(self, tensors: Mapping[str, Tensor], device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        """Rank 0's tensors on every rank, one at a time and in main memory. It is a collective."""
+        kinds = [(name, each.shape, str(each.dtype).removeprefix("torch.")) for name, each in tensors.items()]
+        for name, shape, dtype in self.exchange(kinds)[0]:
+            tensor = tensors[name] if self.world.is_main else torch.empty(shape, dtype=getattr(torch, dtype))
+            if self.world.size > 1:
+                dist.broadcast(tensor := tensor.contiguous().to(device), 0)
+            yield name, tensor.cpu()
 
     def open_collectives(self, device: torch.device, stall_seconds: float) -> None:
         """Start the process group: NCCL on GPUs, gloo elsewhere."""

@@ -43,7 +43,7 @@ class Watchdog:
         self._vigil = Vigil(list(watched), len(watched) == world.size, stall_seconds, time.monotonic())
         self._ending, self._speaking = threading.Lock(), threading.Lock()
         self._released, self._over = threading.Event(), threading.Event()
-        self._store_deadline = float("inf")
+        self._store_deadline, self._has_spoken = float("inf"), False
         self._watcher = threading.Thread(target=self._watch, name="safetrain-watchdog", daemon=True)
         if world.size > 1:
             self._watcher.start()
@@ -148,8 +148,11 @@ class Watchdog:
         return status
 
     def _speak(self, ending: Ending) -> None:
-        if self._speaking.acquire(blocking=False):
-            self._conclude(ending)
+        """Once. A second thread that gets here waits, since it would go on to end the process in mid-sentence."""
+        with self._speaking:
+            if not self._has_spoken:
+                self._has_spoken = True
+                self._conclude(ending)
 
     def _without_store(self, timed_out: bool) -> NoReturn:
         """Nothing can be agreed any more, so the speaker is fixed: the lowest rank that did not hold the store."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from safetrain.config.overrides import exists
 from safetrain.config.record import identity, to_yaml
@@ -25,30 +25,38 @@ _SIGNATURE = "# The resolved config of a safetrain run.\n"
 _FILES = ("config.yaml", "report.json", "metrics.jsonl", "skipped.jsonl", "model")
 
 
-def run_folder_path(config: Config, locations: Mapping[str, Location]) -> Path:
+def run_folder_path(config: Config, locations: Mapping[str, Location], purpose: str) -> Path:
     if config.output_dir is not None:
         return Path(config.output_dir).expanduser()
-    model, data = Path(config.model.name).resolve().name, Path(config.data.path).resolve()
+    model, data = Path(config.model.name).resolve(), Path(config.data.path).resolve()
     digest = cache_key(identity(config), {split: location.digest for split, location in locations.items()})
-    # Half of the world's files are called train.
-    names = (model, data.parent.name if data.stem.lower() == "train" else data.stem, digest[:8])
+    # Half of the world's files are called train, and every export is called model.
+    names = [
+        (model.parent if model.name == "model" else model).name,
+        data.parent.name if data.stem.lower() == "train" else data.stem,
+    ]
+    names += [digest[:8]] if purpose == "train" else [purpose, digest[:8]]
     return Path("outputs") / "-".join(re.sub(r"[^\w.\-]+", "_", name)[:48] for name in names)
 
 
-def check_usable(path: Path) -> None:
+def check_writable(path: Path, key: str) -> None:
     existing = next(folder for folder in (path, *path.absolute().parents) if exists(str(folder)))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise usage_error(f"{existing} is not a folder that you can write to", "choose another output_dir")
+        raise usage_error(f"{existing} is not a folder that you can write to", f"choose another {key}")
+
+
+def check_usable(path: Path) -> None:
+    check_writable(path, "output_dir")
     present, config = [name for name in _FILES if (path / name).exists()], path / "config.yaml"
     if present and not (config.is_file() and config.read_bytes().startswith(_SIGNATURE.encode())):
         raise usage_error(f"{path} holds {listed(present)}, which safetrain did not write", "choose another output_dir")
 
 
 class RunFolder:
-    def __init__(self, path: Path, trains: bool) -> None:
+    def __init__(self, path: Path, command: str) -> None:
         """Nothing is written until `claim`. A command that does not train leaves a training run's files alone."""
         holds_run = (path / "model").exists() or (path / "metrics.jsonl").exists()
-        self.path = path / "check" if holds_run and not trains else path
+        self.path = path / command.replace("prepare", "check") if holds_run and command != "train" else path
         self.claimed = False
 
     def claim(self, config: Config) -> list[Finding]:
@@ -73,14 +81,14 @@ class RunFolder:
         return [Finding("earlier-run-kept", "note", f"the run that was in this folder is now in {earlier}")]
 
     def write_report(self, report: Report) -> None:
-        self._write("report.json", [json.dumps(_finite(report.to_dict()), indent=2), "\n"])
+        self._write("report.json", [json.dumps(finite(report.to_dict()), indent=2), "\n"])
 
     def write_skipped(self, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write("skipped.jsonl", (json.dumps(row) + "\n" for row in rows))
 
     def log(self, line: Mapping[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as stream:
-            stream.write(json.dumps(_finite(line)) + "\n")
+            stream.write(json.dumps(finite(line)) + "\n")
 
     @contextmanager
     def staging(self, keep_as: str | None) -> Iterator[Path]:
@@ -96,14 +104,26 @@ class RunFolder:
             shutil.rmtree(parent, ignore_errors=True)
 
     def _write(self, name: str, parts: Iterable[str]) -> None:
-        staged = self.path / f".{name}.partial"
-        with staged.open("w", encoding="utf-8", errors="backslashreplace") as stream:
+        with replacing(self.path / name) as stream:
             stream.writelines(parts)
-        staged.replace(self.path / name)
 
 
-def _finite(value: Any) -> Any:
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    staged = path.with_name(f".{path.name}.partial")
+    try:
+        with staged.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+            yield stream
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def finite(value: Any) -> Any:
     """JSON has no NaN, and strict readers reject Python's spelling of it."""
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

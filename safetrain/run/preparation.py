@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from safetrain.checks.bad_rows import count_rows, judge, left_out
 from safetrain.checks.cures import diagnose, tokenizer_against_table
 from safetrain.checks.rules import FitsBudget, Rule, rules_for
@@ -25,39 +27,56 @@ from safetrain.models.probe import CannotProbeError, find_limits, stated_limits
 from safetrain.models.spec import ModelSpec
 from safetrain.models.special_tokens import settle_pad
 from safetrain.models.twin import Twin
-from safetrain.tasks.base import Task
+from safetrain.run.recipe import with_hints, with_recipe
+from safetrain.tasks.base import Purpose, Task
 from safetrain.tasks.choose import choose_task
 from safetrain.tasks.tokenised import unused_columns
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """`twin` is None for a model that does not run without its weights. `left_out` are rows that no split has."""
+    """`twin` is None for a model that does not run without its weights. `left_out` are rows that no split has.
+
+    `records` counts the user's rows in each split, which may have been joined or split into the encoded ones.
+    """
 
     task: Task
     splits: Mapping[str, Rows]
+    records: Mapping[str, int]
     limits: Limits
     twin: Twin | None
     left_out: list[Fault]
 
+    @property
+    def main(self) -> Rows:
+        """The training rows, or the only rows."""
+        return next(iter(self.splits.values()))
 
-def prepare_rows(config: Config, locations: Mapping[str, Location], report: Report, found: list[Finding]) -> Prepared:
+
+def prepare_rows(
+    config: Config, locations: Mapping[str, Location], report: Report, found: list[Finding], purpose: Purpose = "train"
+) -> Prepared:
     """Checking goes on past an error wherever it can, so that `found` gets every finding at once."""
-    sources = {split: open_source(location, config.data) for split, location in locations.items()}
-    spec = ModelSpec.load(config.model)
-    task = choose_task(config, spec, sources["train"])
+    sources = {split: open_source(location, with_hints(config, purpose)) for split, location in locations.items()}
+    found += dict.fromkeys(note for source in sources.values() for note in source.notes)
+    main, spec = next(iter(sources)), ModelSpec.load(config.model)
+    if purpose != "train":
+        config = with_recipe(config, spec, sources[main], purpose)
+    task = choose_task(config, spec, sources[main], purpose)
     report.task = task.name
     cache = Cache(config.data.cache_dir)
 
-    splits, faults = _read(task, sources, cache, found)
-    _require_rows(splits, faults, config, found)
-    settle_pad(spec)
+    records, faults = _read(task, sources, cache, found)
+    _require_rows(records, faults, config, found)
+    splits = dict(records)
+    if task.head.reads_text:
+        settle_pad(spec)
     found += task.configure(splits)
     found += spec.notes
     report.labels = task.labels
 
     twin, limits, probed = _probe(task, splits, report, found)
-    found += task.fit_budget(limits)
+    found += task.fit_budget(limits, twin)
     encoded = {split: task.encode(rows, cache) for split, rows in splits.items()}
     splits = {split: rows for split, (rows, _) in encoded.items()}
     scanned = scan(
@@ -66,14 +85,23 @@ def prepare_rows(config: Config, locations: Mapping[str, Location], report: Repo
     for split, (rows, own) in encoded.items():
         faults += [*own, *scanned[split]]
         splits[split] = without(rows, [*own, *scanned[split]])
+        lost = np.setdiff1d(rows.places, splits[split].places)
+        records[split] = records[split].select(~np.isin(records[split].places, lost))
 
-    found += _account(splits, faults, config, report)
+    found += _account(records, splits, faults, config, report)
     found += tokenizer_against_table(task, limits, found)
     if not any(finding.severity == "error" for finding in found):
         _require_rows(splits, [], config, found)
         found += [finding for rows in splits.values() for finding in no_targets(rows)]
-        task.begin(splits["train"], limits)
-    return Prepared(task, splits, limits, twin if probed else None, left_out(faults))
+        task.begin(splits[main], limits)
+    return Prepared(
+        task,
+        splits,
+        {split: len(rows) for split, rows in records.items()},
+        limits,
+        twin if probed else None,
+        left_out(faults),
+    )
 
 
 def _read(
@@ -91,20 +119,20 @@ def _read(
             roles["group"] = Role((find_column(source, "data.group", data.group),), "class")
         rows, malformed = load(split, source, roles, cache)
         rows = without(rows, malformed)
-        unwanted = task.sift(rows)
+        rows, unwanted = task.sift(rows, cache)
         faults += [*malformed, *unwanted]
         rows = without(rows, unwanted)
-        splits |= hold_out(rows, data) if split == "train" and holds_out else {split: rows}
+        splits |= hold_out(rows, data, task.grouped_by) if split == "train" and holds_out else {split: rows}
     return splits, faults
 
 
 def _require_rows(splits: dict[str, Rows], faults: list[Fault], config: Config, found: list[Finding]) -> None:
-    """Stop without training rows. Another split that has lost all of its rows is only not scored."""
-    for split, rows in list(splits.items()):
+    """Stop without rows in the first split. Another that has lost all of its rows is only not scored."""
+    for nth, (split, rows) in enumerate(list(splits.items())):
         if len(rows):
             continue
         message = f"no row of {rows.source.file} is left for the {split} split"
-        if split == "train":
+        if nth == 0:
             reasons = judge(faults, rows, count_rows(faults), config.checks)
             raise SafetrainError.of(*reasons, Finding("empty-data", "error", message, "see why its rows were left out"))
         found.append(Finding("empty-data", "warning", f"{message}, so it is not scored"))
@@ -116,6 +144,8 @@ def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[F
     with fetching(spec.settings.name, "model.config"):
         twin = Twin(spec.config, task.head, spec.settings.trust_remote_code)
     spec.fixed = twin.fixed
+    if not task.head.reads_text:
+        return twin, Limits({"labels": Bound(spec.config.num_labels)}, None, None, None, None), False
     inputs = [name for rows in splits.values() for name in task.input_columns(rows)]
     inputs += [name for name in task.input_names if name == "token_type_ids"]
     try:
@@ -147,15 +177,19 @@ def _rules(task: Task, rows: Rows, limits: Limits) -> list[Rule]:
     return rules
 
 
-def _account(splits: Mapping[str, Rows], faults: list[Fault], config: Config, report: Report) -> list[Finding]:
+def _account(
+    records: Mapping[str, Rows], splits: Mapping[str, Rows], faults: list[Fault], config: Config, report: Report
+) -> list[Finding]:
     """Count each split's rows in the report, and turn the faults into findings."""
     gone = left_out(faults)
-    total = count_rows(gone) + sum(map(len, splits.values()))
-    findings = judge(faults, splits["train"], total, config.checks)
+    total = count_rows(gone) + sum(map(len, records.values()))
+    findings = judge(faults, next(iter(splits.values())), total, config.checks)
     refused = any(finding.severity == "error" for finding in findings)
-    for split, rows in splits.items():
+    for split, rows in records.items():
         own = [fault for fault in gone if fault.rows.split == split]
         # Bad rows are skipped only if the run goes ahead without them.
         skipped = count_rows([fault for fault in own if fault.drops or not refused])
         report.splits[split] = {"rows": len(rows) + count_rows(own) - skipped, "skipped": skipped}
+        if len(splits[split]) != len(rows):
+            report.splits[split]["examples"] = len(splits[split])
     return findings

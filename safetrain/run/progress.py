@@ -2,11 +2,15 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from safetrain.run.session import Session
 from safetrain.run.terminal import Terminal
+from safetrain.training.evaluation import Advance
 from safetrain.training.step import StepResult
 
 _RECENT_STEPS = 20
@@ -16,6 +20,25 @@ _LONGEST_SILENCE = 60.0
 
 def format_metrics(metrics: dict[str, float]) -> str:
     return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+
+
+@contextmanager
+def counting_rows(session: Session, total: int) -> Iterator[Advance]:
+    """A bar on a terminal, and anywhere else a line now and then."""
+    terminal, last_line = session.terminal, time.monotonic()
+
+    def say(done: int) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line > _LONGEST_SILENCE:
+            session.say(f"row {min(done, total):,}/{total:,}")
+            last_line = time.monotonic()
+
+    if not (session.world.is_main and terminal.out.is_interactive):
+        yield say
+        return
+    with Progress(console=terminal.out, transient=True) as bar:
+        task = bar.add_task(f"{total:,} rows", total=total)
+        yield lambda done: bar.update(task, completed=done)
 
 
 class ProgressDisplay:

@@ -20,7 +20,7 @@ def quieten_libraries(show_downloads: bool) -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     # accelerate imports DeepSpeed wherever it is installed, and DeepSpeed resets its own level.
     logging.getLogger("DeepSpeed").disabled = True
-    warnings.filterwarnings("ignore", module="accelerate.*|transformers.*|huggingface_hub.*")
+    warnings.filterwarnings("ignore", module="accelerate.*|peft.*|PIL.*|transformers.*|huggingface_hub.*")
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed.*")
     # Layers' outputs are copied where they are views, and nothing writes to the model's own.
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")

@@ -29,10 +29,10 @@ from safetrain.training.job import Job
 # Nodes may keep the same things in different places. Contents are compared instead.
 _PLACES = {
     *("output_dir", "nproc", "model.name", "model.tokenizer", "strategy.deepspeed_config", "data.cache_dir"),
+    *("predict.output", "model.chat_template"),
     *("data.path", "data.validation", "data.test", "data.target_file", "data.validation_target_file"),
 }
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "numpy")
-_WEIGHTS_SAMPLED = 4096
 _TEST_ELEMENTS = 1 << 18
 # A network file system may take a moment to show a new file to other nodes.
 _VISIBILITY_SECONDS = 5.0
@@ -55,14 +55,9 @@ def compare_commands(session: Session) -> None:
 
 
 def compare_models(session: Session, job: Job, built: Built) -> None:
-    spec, weights = job.task.spec, xxhash.xxh3_64()
-    for name, parameter in built.model.named_parameters():
-        # New weights may differ in their last bits between processors, and each is taken from one rank anyway.
-        if spec.settings.pretrained and name not in spec.fixed and name not in built.new_weights:
-            flat = parameter.detach().flatten()
-            weights.update(flat[:: max(len(flat) // _WEIGHTS_SAMPLED, 1)].contiguous().numpy().tobytes())
+    spec = job.task.spec
     config = {f"the model's {key}": str(value) for key, value in spec.config.to_dict().items() if key[0] != "_"}
-    facts = {**config, "the model's weights": weights.hexdigest()[:12]}
+    facts = {**config, "the model's weights": built.fingerprint}
     if spec.tokenizer is not None:
         facts["the tokenizer"] = cache_key(sorted(spec.tokenizer.get_vocab().items()))[:12]
     rows = {f"the encoded {split} rows": xxhash.xxh3_64_hexdigest(n.tobytes())[:12] for split, n in job.lengths.items()}

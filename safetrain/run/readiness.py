@@ -1,11 +1,16 @@
 """Everything before step 1, in the order in which it happens."""
 
 import gc
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from safetrain.checks.collator import Collator
 from safetrain.config.schema import Config
-from safetrain.models.export import export
+from safetrain.findings import Finding, usage_error
+from safetrain.findings.text import listed
+from safetrain.models.export import export, export_encoding, needs_frozen_weights
 from safetrain.models.weights import Built, build_model
 from safetrain.ranks.pulse import DRY_RUN, PREPARATION
 from safetrain.run import ranks_check
@@ -29,21 +34,25 @@ class Ready:
     hardware: Hardware
     built: Built | None
 
-    def new_engine(self) -> Engine:
-        """Each engine gets a model of its own, so nothing of a rehearsal can reach the run."""
+    def new_engine(self, weights: Iterable[tuple[str, Tensor]] = ()) -> Engine:
+        """Each engine gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
         config, task = self.job.config, self.job.task
         model = (self.built or build_model(task.spec, task.head, config)).model
-        self.built = None
+        self.built, state = None, model.state_dict()
+        for name, tensor in weights:
+            state[name].copy_(tensor)
+        del state
         return engine_class(config.strategy.name)(model, optimizer_factory(config.train), self.hardware, config)
 
 
 def get_rows(session: Session) -> Prepared:
     with session.together() as found:
-        prepared = prepare_rows(session.config, session.locations, session.report, found)
+        prepared = prepare_rows(session.config, session.locations, session.report, found, session.purpose)
     task = prepared.task
     budgets = {"data.max_length": task.budget.source, "data.max_target_length": task.budget.target}
     session.config = task.config.updated({key: n for key, n in budgets.items() if n and not task.tokenised})
-    session.summarise(describe_data(prepared))
+    session.report.example = example = task.show(prepared.main)
+    session.summarise([*describe_data(prepared), *([("example", example)] if example else [])])
     return prepared
 
 
@@ -54,17 +63,19 @@ def get_ready(session: Session) -> Ready:
     kind, collate = engine_class(config.strategy.name), Collator(task, prepared.limits)
     budget = int(config.train.micro_batch_tokens) * len(hardware.replicas)
     job = Job(config, task, prepared.splits, collate, session.group, budget, kind.in_lockstep)
-    session.largest_batch = job.largest_micro_batch // len(hardware.replicas)
+    trains = task.purpose == "train"
+    session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
     with session.together() as found:
         ready = Ready(prepared, job, hardware, build_model(task.spec, task.head, config))
         assert ready.built is not None
-        found += [*ready.built.findings, *layer_drop(config, task.spec.config)]
+        found += ready.built.findings
+        found += [*layer_drop(config, task.spec.config), *_check_selection(job)] if trains else _untrained(ready.built)
     if session.world.size > 1:
         ranks_check.compare_models(session, job, ready.built)
     session.summarise(describe_training(job, ready.built, hardware))
-    if config.checks.dry_run:
+    if trains and config.checks.dry_run:
         _dry_run(session, ready)
-    else:
+    elif trains:
         session.report.checks_not_run["dry run"] = "checks.dry_run=false"
     return ready
 
@@ -72,12 +83,31 @@ def get_ready(session: Session) -> Ready:
 def save_model(session: Session, job: Job, engine: Engine, name: str | None) -> None:
     """Every rank takes part, and rank 0 writes. With no name the files are thrown away."""
     session.group.pulse.step = None  # Writing may take long, and is no step.
-    state = engine.whole_state()
+    task = job.task
+    state = engine.whole_state(needs_frozen_weights(task.spec, job.config))
     if session.world.is_main:
         with session.folder.staging(name) as staged:
-            export(engine.model, state, job.task.spec.tokenizer, job.task.recipe(), staged)
+            export(engine.model, state, task.spec, task.head, job.config, staged)
+            export_encoding(task.spec, task.recipe(), staged)
     # The others wait here, with no time-out, and not in their next collective.
     session.group.exchange("saved")
+
+
+def _check_selection(job: Job) -> list[Finding]:
+    settings = job.config.eval
+    if (settings.keep_best or settings.patience) and "validation" not in job.splits:
+        raise usage_error(
+            "eval.keep_best and eval.patience need a validation split", "set data.validation, or remove them"
+        )
+    return []
+
+
+def _untrained(built: Built) -> list[Finding]:
+    """Weights that the checkpoint lacks would make scores and predictions noise."""
+    if not built.new_weights or any(finding.code == "weights-not-loaded" for finding in built.findings):
+        return []
+    message = f"the checkpoint has no {listed(built.new_weights, 3)}, so they would be random"
+    return [Finding("weights-not-loaded", "error", message, "train the model first, and give model=RUN/model")]
 
 
 def _settle_layout(session: Session) -> Hardware:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetrain.checks.waivers import refuses, waive
 from safetrain.config.schema import Config
-from safetrain.data.locate import locate
+from safetrain.data.locate import locate_for
 from safetrain.findings import Finding, Report
 from safetrain.findings.report import DryRun, Status
 from safetrain.findings.text import counted
@@ -20,6 +20,7 @@ from safetrain.ranks.world import World
 from safetrain.run.failures import Signalled, ending_of, less_memory, signals_raise
 from safetrain.run.folder import RunFolder, check_usable, run_folder_path
 from safetrain.run.terminal import Terminal
+from safetrain.tasks.base import Purpose
 
 _AUTO_STALL_SECONDS = 600.0
 _PATIENCE_SECONDS = 5.0
@@ -37,6 +38,9 @@ class Session:
 
     def __init__(self, command: str, config: Config) -> None:
         self.command, self.config = command, config
+        self.purpose: Purpose = "eval" if command == "eval" else "predict" if command == "predict" else "train"
+        # What a finished command says last.
+        self.outcome = ""
         self.stall_seconds = (
             _AUTO_STALL_SECONDS if config.checks.stall_seconds == "auto" else config.checks.stall_seconds
         )
@@ -96,6 +100,10 @@ class Session:
         if self.world.is_main:
             self.terminal.findings(findings)
 
+    def say(self, line: str) -> None:
+        if self.world.is_main:
+            self.terminal.say(line)
+
     def summarise(self, lines: Iterable[tuple[str, str]]) -> None:
         if self.world.is_main:
             self.terminal.table(lines)
@@ -108,12 +116,12 @@ class Session:
     def _open_folder(self) -> None:
         """Rank 0 names the folder: a name with the time in it would differ from rank to rank."""
         with self.together():
-            self.locations = locate(self.config.data)
-            path = run_folder_path(self.config, self.locations)
+            self.locations = locate_for(self.command, self.config.data)
+            path = run_folder_path(self.config, self.locations, self.purpose)
             if self.world.is_main:
                 check_usable(path)
         path = Path(self.group.exchange(str(path))[0])
-        self._folder = RunFolder(path, trains=self.command == "train")
+        self._folder = RunFolder(path, self.command)
         self.config = self.config.updated({"output_dir": str(path)})
 
     def _ending_of(self, error: BaseException) -> Ending:
@@ -146,7 +154,7 @@ class Session:
 
     def _status(self, exit_status: int) -> Status:
         if exit_status == DONE:
-            return "finished" if self.command == "train" else "checked"
+            return "checked" if self.command in ("check", "prepare") else "finished"
         if exit_status > SIGNALLED:
             return "interrupted"
         return "refused" if exit_status == STOPPED and not self.has_stepped else "failed"
@@ -158,7 +166,7 @@ class Session:
     def _last_words(self, exit_status: int) -> None:
         report, where = self.report, f"report: {self.folder.path / 'report.json'}"
         if report.status == "finished":
-            self.terminal.say(f"finished; model: {self.folder.path / 'model'}")
+            self.terminal.say(f"finished; {self.outcome or where}")
         elif report.status == "checked":
             self.terminal.say(f"no errors; {where}")
         elif report.status == "interrupted":
@@ -166,7 +174,8 @@ class Session:
         elif report.status == "refused":
             causes = [finding for finding in report.findings if refuses(finding, self.config.checks)]
             more = f"`safetrain explain {causes[0].code}` says more"
-            self.terminal.complain(f"refused before step 1 for {counted(len(causes), 'finding')}; {more}; {where}")
+            when = " before step 1" if self.purpose == "train" else ""
+            self.terminal.complain(f"refused{when} for {counted(len(causes), 'finding')}; {more}; {where}")
         else:
             self.terminal.complain(
                 f"failed in {describe_place(self.group.pulse.phase, self.group.pulse.step)}; {where}"

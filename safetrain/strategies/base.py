@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -52,6 +53,9 @@ class Engine(ABC):
         """Under fp16. While it is above 1, an infinite gradient is only the scale finding its level."""
         return None
 
+    def placed(self, batch: Batch) -> Batch:
+        return batch.to(self.hardware.device)
+
     def autocast(self) -> torch.autocast:
         hardware = self.hardware
         return torch.autocast(hardware.device.type, hardware.half_dtype, enabled=hardware.half_dtype is not None)
@@ -60,9 +64,32 @@ class Engine(ABC):
         """Those that the micro-batches since the last update gave no gradient."""
         return [name for name, each in self.model.named_parameters() if each.requires_grad and each.grad is None]
 
-    def whole_state(self) -> dict[str, Tensor] | None:
-        """On rank 0, the weights to save; None where the model itself holds them whole."""
-        return None
+    def set_training(self, training: bool) -> None:
+        self.model.train(training)
+        for module in self._batch_norms:
+            if module.affine and not module.weight.requires_grad:
+                module.eval()  # A frozen backbone's statistics stay too, and an adapter could not save them.
+            elif not training and self.hardware.world.size > 1:
+                for statistic in module.buffers():
+                    dist.broadcast(statistic, 0)  # Each rank scores the model that rank 0 exports.
+
+    @cached_property
+    def _batch_norms(self) -> list[Any]:
+        return batch_norms(self.model)
+
+    def whole_state(self, frozen_too: bool = True) -> dict[str, Tensor]:
+        """On rank 0, copies of the weights and buffers in main memory, gathered one at a time. Tied ones stay one."""
+        state, copies = self.model.state_dict(keep_vars=True), {}
+        state = {n: p for n, p in state.items() if frozen_too or p.requires_grad or not isinstance(p, nn.Parameter)}
+        for part in state.values():
+            if id(part) not in copies:
+                gathered = self.whole(part).detach()
+                copies[id(part)] = gathered.to("cpu", copy=True) if self.hardware.world.is_main else torch.empty(0)
+        return {name: copies[id(part)] for name, part in state.items()}
+
+    def whole(self, part: Tensor) -> Tensor:
+        """A weight or buffer, with every rank's shard of it."""
+        return part
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over ranks, on the device."""
@@ -74,18 +101,14 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of the devices' memory, so that another engine can be built."""
 
-    def _assemble(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """Gather one tensor at a time into rank 0's main memory. Tied weights stay one tensor."""
-        state, copies = self.model.state_dict(keep_vars=True), {}
-        for part in state.values():
-            if id(part) not in copies:
-                gathered = whole(part).detach()
-                copies[id(part)] = gathered.to("cpu", copy=True) if self.hardware.world.is_main else torch.empty(0)
-        return {name: copies[id(part)] for name, part in state.items()}
+
+def batch_norms(model: nn.Module) -> list[Any]:
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    return [module for module in model.modules() if isinstance(module, kinds)]
 
 
 def share_of_loss(terms: Terms, totals: Terms) -> Tensor:
-    return torch.stack([term / totals[name].clamp(min=1) for name, term in terms.items()]).sum()
+    return torch.stack([term / totals[name].where(totals[name] > 0, 1) for name, term in terms.items()]).sum()
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:

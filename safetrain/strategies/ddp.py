@@ -28,7 +28,7 @@ class Ddp(Engine):
         return loss.detach()
 
     def _terms(self, compute: ComputeTerms, batch: Batch) -> Terms:
-        return compute(self._wrapped, batch.to(self.hardware.device))
+        return compute(self._wrapped, self.placed(batch))
 
     def update(self, lr: float) -> float:
         limit = self.config.train.max_grad_norm or math.inf

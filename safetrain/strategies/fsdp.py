@@ -47,7 +47,7 @@ class Fsdp(Engine):
 
     def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Terms, last: bool) -> Tensor:
         with self.autocast():
-            loss = share_of_loss(compute(self.model, batch.to(self.hardware.device)), totals)
+            loss = share_of_loss(compute(self.model, self.placed(batch)), totals)
         # Gradients are reduced after every micro-batch, since putting that off would hold them whole. FSDP averages.
         (loss * (self.hardware.world.size * self._scale)).backward()
         return loss.detach()
@@ -72,10 +72,12 @@ class Fsdp(Engine):
     def loss_scale(self) -> float | None:
         return self._scale if self.hardware.precision == "fp16" else None
 
-    def whole_state(self) -> dict[str, Tensor]:
+    def whole_state(self, frozen_too: bool = True) -> dict[str, Tensor]:
         self.model.reshard()  # An evaluation leaves the root's weights gathered, in the type that it computed in.
-        device = self.hardware.device
-        return self._assemble(lambda part: part.to(device).full_tensor() if isinstance(part, DTensor) else part)  # type: ignore[attr-defined]
+        return super().whole_state(frozen_too)
+
+    def whole(self, part: Tensor) -> Tensor:
+        return part.to(self.hardware.device).full_tensor() if isinstance(part, DTensor) else part  # type: ignore[attr-defined]
 
 
 def _without_views(output: Any) -> Any:

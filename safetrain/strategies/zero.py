@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ class Zero(Engine):
 
     def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Terms, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
-        loss = share_of_loss(compute(self._engine, batch.to(self.hardware.device)), totals)
+        loss = share_of_loss(compute(self._engine, self.placed(batch)), totals)
         self._engine.backward(loss * self.hardware.world.size)  # ZeRO averages over the ranks.
         if not last:
             self._engine.step()  # Between boundaries this only counts the micro-batch.
@@ -79,6 +80,12 @@ class Zero(Engine):
     def loss_scale(self) -> float | None:
         return float(self._engine.optimizer.loss_scale) if self.hardware.precision == "fp16" else None
 
+    def placed(self, batch: Batch) -> Batch:
+        """With no autocast, pixels and sounds must have the weights' type."""
+        inputs, dtype = dict(super().placed(batch).inputs), self.hardware.half_dtype
+        floats = [name for name, each in inputs.items() if dtype and each.is_floating_point() and name != "labels"]
+        return replace(batch, inputs=inputs | {name: inputs[name].to(dtype) for name in floats})
+
     def autocast(self) -> torch.autocast:
         """The weights themselves are in half precision."""
         return torch.autocast(self.hardware.device.type, enabled=False)
@@ -87,10 +94,7 @@ class Zero(Engine):
         """DeepSpeed takes each gradient away as it comes, so there is nothing to look at."""
         return []
 
-    def whole_state(self) -> dict[str, Tensor]:
-        return self._assemble(self._whole)
-
-    def _whole(self, part: Tensor) -> Tensor:
+    def whole(self, part: Tensor) -> Tensor:
         if part in self._unrounded:
             return self._unrounded[part]
         if part.requires_grad and self.hardware.half_dtype:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,7 +19,15 @@ _MANY_CLASSES = 20
 
 
 def has_label(rows: Rows, labels: list[str]) -> Mask:
-    return rows.measure("label", lambda array: pc.is_in(array, pa.array(labels, array.type)))
+    """The rows that have one of the labels, alone or in a list."""
+
+    def holds(array: pa.Array) -> pa.Array:
+        if not pa.types.is_nested(array.type):
+            return pc.is_in(array, pa.array(labels, array.type))
+        parents = pc.list_parent_indices(array).filter(holds(pc.list_flatten(array)))
+        return pa.array(np.bincount(parents.to_numpy(), minlength=len(array)) > 0)
+
+    return rows.measure("label", holds)
 
 
 def stray_labels(rows: Rows, classes: Classes) -> list[Fault]:
@@ -30,7 +39,8 @@ def stray_labels(rows: Rows, classes: Classes) -> list[Fault]:
     column, width = rows.user_column("label"), len(classes.names)
 
     def explain(index: int) -> Example:
-        label = rows.record(index, ["label"])["label"]
+        cell, valid = rows.record(index, ["label"])["label"], classes.valid_ids(rows.split)
+        label = next(each for each in cell if each not in valid) if isinstance(cell, list) else cell
         if classes.labels_are_ids:
             detail = f"{column} is {label}; the {width} classes have ids from 0 to {width - 1}"
         else:
@@ -63,7 +73,8 @@ def suspicious_classes(train: Rows, classes: Classes, declared: bool) -> list[Fi
     decimals = sum(_DECIMAL.fullmatch(name) is not None for name in trained)
     if not declared and len(trained) > _MANY_CLASSES and decimals > len(trained) / 2:
         message = f"the column {column} holds measurements or lists, and not classes: {listed(map(repr, trained), 3)}"
-        return [Finding("task-mismatch", "error", message, "set data.label, or list the classes in data.labels")]
+        fix = "task=regression for measurements, task=multilabel for lists, or name the classes in data.labels"
+        return [Finding("task-mismatch", "error", message, fix)]
     if len(trained) > max(_MANY_CLASSES, 0.9 * len(train)):
         message = f"the column {column} has {len(trained):,} different values in {len(train):,} training rows"
         return [Finding("suspicious-labels", "error", message, "set data.label to the column that holds the class")]
@@ -71,6 +82,10 @@ def suspicious_classes(train: Rows, classes: Classes, declared: bool) -> list[Fi
     if len(trained) == 1 and not strays:
         message = f"every training row has the same label, {shorten(next(iter(trained)))!r}"
         return [Finding("suspicious-labels", "error", message, "set data.label, or add rows of the other classes")]
+    return doubtful_classes(classes)
+
+
+def doubtful_classes(classes: Classes) -> list[Finding]:
     return [*_lookalikes(classes), *_untrained(classes)]
 
 

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from safetrain.config.overrides import exists
 from safetrain.data.rows import Rows
 from safetrain.findings import usage_error
-from safetrain.models.spec import ModelSpec
+from safetrain.models.spec import Head, ModelSpec
 from safetrain.tasks.batch import IGNORED
 
 _INTEGER = re.compile(r"-?\d{1,18}")
@@ -32,6 +33,9 @@ class Classes:
     def is_valid(self, class_id: int | None) -> bool:
         return class_id is not None and (0 <= class_id < len(self.names) or class_id == IGNORED)
 
+    def valid_ids(self, split: str) -> dict[str, int]:
+        return {label: i for label, i in self.ids[split].items() if i is not None and self.is_valid(i)}
+
     def sizes(self, split: str) -> Counter[str]:
         """How many rows each class has."""
         sizes: Counter[str] = Counter()
@@ -42,20 +46,21 @@ class Classes:
 
 
 def find_classes(
-    splits: Mapping[str, Rows], given: list[str] | str | None, spec: ModelSpec, tokenised: bool
+    splits: Mapping[str, Rows], given: list[str] | str | None, spec: ModelSpec, head: Head, tokenised: bool
 ) -> Classes:
     """Labels in a file are names, whatever they look like. They are ids in tokenised rows, or beside declared names."""
+    first, known = next(iter(splits.values())), spec.class_names if spec.has_head(head) else None
     counts = {split: _count(rows) for split, rows in splits.items()}
     named = {split: {label: _name(splits[split], label) for label in counts[split]} for split in splits}
     totals: Counter[str] = Counter()
     for split in splits:
         for label, count in counts[split].items():
             totals[named[split][label]] += count
-    declared = _declared(given, spec) or _own_names(splits["train"])
+    declared = declared_names(given, spec) or _own_names(first)
     matched = sum(totals[name] for name in declared or ()) > totals.total() / 2
     integers = all(_INTEGER.fullmatch(label) for split in splits for label in counts[split])
     as_ids = integers and not matched and (tokenised or declared is not None)
-    names = declared or (_numbered(totals, spec) if as_ids else _sorted(list(totals), spec))
+    names = declared or (known or _numbered(totals, spec) if as_ids else _sorted(list(totals), known))
     index = {name: class_id for class_id, name in enumerate(names)}
     if "num_labels" in spec.settings.config:
         width = spec.config.num_labels
@@ -66,11 +71,20 @@ def find_classes(
         return int(label) if as_ids or (stray_id and integers) else index.get(named[split][label])
 
     ids = {split: {label: class_id(split, label) for label in counts[split]} for split in splits}
-    return Classes(names, ids, counts, as_ids or _own_names(splits["train"]) is not None)
+    return Classes(names, ids, counts, as_ids or _own_names(first) is not None)
+
+
+def set_classes(spec: ModelSpec, names: list[str]) -> None:
+    spec.config.id2label = dict(enumerate(names))
+    spec.config.label2id = {name: class_id for class_id, name in enumerate(names)}
 
 
 def _count(rows: Rows) -> dict[str, int]:
-    return {entry["values"]: entry["counts"] for entry in pc.value_counts(rows.column("label")).to_pylist()}
+    if "label" not in rows.columns:
+        return {}
+    labels = rows.column("label")
+    counts = pc.value_counts(pc.list_flatten(labels) if pa.types.is_nested(labels.type) else labels)
+    return {entry["values"]: entry["counts"] for entry in counts.to_pylist()}
 
 
 def _own_names(rows: Rows) -> list[str] | None:
@@ -83,9 +97,9 @@ def _name(rows: Rows, label: str) -> str:
     return names[int(label)] if _INTEGER.fullmatch(label) and 0 <= int(label) < len(names) else label
 
 
-def _declared(given: list[str] | str | None, spec: ModelSpec) -> list[str] | None:
+def declared_names(given: list[str] | str | None, spec: ModelSpec) -> list[str] | None:
     if given is None:
-        return _checkpoint_names(spec) if "id2label" in spec.settings.config else None
+        return spec.class_names if "id2label" in spec.settings.config else None
     names = given if isinstance(given, list) else _read_names(given)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise usage_error(f"data.labels names {repeated[0]} twice", "list each class once")
@@ -106,24 +120,14 @@ def _read_names(path: str) -> list[str]:
     return [str(name) for name in names if name != ""]
 
 
-def _checkpoint_names(spec: ModelSpec) -> list[str]:
-    return [str(name) for _, name in sorted(spec.config.id2label.items(), key=lambda item: int(item[0]))]
-
-
-def _has_head(spec: ModelSpec) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in spec.config.architectures or ())
-
-
-def _sorted(names: list[str], spec: ModelSpec) -> list[str]:
-    if _has_head(spec) and set(names) <= set(_checkpoint_names(spec)):
-        return _checkpoint_names(spec)  # The head has already learnt these classes, in its own order.
+def _sorted(names: list[str], known: list[str] | None) -> list[str]:
+    if known and set(names) <= set(known):
+        return known  # The head has already learnt these classes, in its own order.
     return sorted(names, key=int) if all(_INTEGER.fullmatch(name) for name in names) else sorted(names)
 
 
 def _numbered(totals: Counter[str], spec: ModelSpec) -> list[str]:
     """Names for ids that nothing declares. The head grows only as far as the ids clearly go."""
-    if _has_head(spec):
-        return _checkpoint_names(spec)
     rows = {int(label): count for label, count in totals.items() if _INTEGER.fullmatch(label) and int(label) >= 0}
     real = {i for i, count in rows.items() if count > 1 or totals.total() < _ROWS_TO_JUDGE}
     first_gap = next(i for i in range(len(rows) + 1) if i not in rows)

@@ -1,79 +1,56 @@
 """One class for each text, or pair of texts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
 
 from safetrain.data.cache import Cache
-from safetrain.data.columns import TEXT_PAIRS, Role, find_column, label_column, named_labels, named_pair, text_columns
-from safetrain.data.faults import Cause, Fault, faults_at
+from safetrain.data.faults import Fault
 from safetrain.data.rows import Rows
-from safetrain.data.source import Source
 from safetrain.findings import Finding, usage_error
-from safetrain.findings.text import override
+from safetrain.findings.text import listed
 from safetrain.models.hub import HfModel
+from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
-from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.base import Scored, Task
+from safetrain.tasks.base import Outputs, Scored, only
 from safetrain.tasks.batch import IGNORED, Batch
-from safetrain.tasks.class_checks import has_label, stray_labels, suspicious_classes
-from safetrain.tasks.classes import find_classes
+from safetrain.tasks.class_checks import stray_labels, suspicious_classes
+from safetrain.tasks.classes import find_classes, set_classes
+from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
 
-_PROBLEM_TYPE = "single_label_classification"
 
-
-class Classification(Task):
+class Classification(Labelled):
     name = "classification"
-    head = Head("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", False)
+    head = Head(*SEQUENCE_HEAD, "class")
     own_settings = frozenset({"text_pair", "label", "labels", "unlabelled"})
     metric_names = ("loss", "accuracy", "macro_f1")
+    label_kind = "class"
+    problem_type = "single_label_classification"
 
-    def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
-        if self.tokenised:
-            return {"data.label": label_column(source, data.label)}
-        label = [find_column(source, "data.label", data.label)] if data.label else named_labels(source)
-        pair = find_column(source, "data.text_pair", data.text_pair) if data.text_pair else None
-        text: tuple[str, ...]
-        if data.text is None and pair is None and (named := named_pair(source, TEXT_PAIRS)):
-            text, pair = named[:1], named[1]
-        else:
-            text = text_columns(source, data.text, (*label, pair or ""))
-        chosen = label_column(source, data.label, (*text, pair or ""))
-        if chosen in (*text, pair):
-            raise usage_error(f"the column {chosen} is both the text and the label", "set data.text and data.label")
-        return {"data.text": text[0] if len(text) == 1 else list(text), "data.text_pair": pair, "data.label": chosen}
+    _class_weights: NDArray[np.float64] | None = None
 
-    def roles(self, source: Source) -> dict[str, Role]:
-        return {**super().roles(source), "label": Role((label_column(source, self.config.data.label),), "class")}
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        return rows, self.unlabelled(rows)
 
-    def sift(self, rows: Rows) -> list[Fault]:
-        if (value := self.config.data.unlabelled) is None:
-            return []
-        why, column = override("data.unlabelled", value), rows.user_column("label")
-        cause = Cause(
-            "rows-skipped", "unlabelled row is left out", "unlabelled rows are left out", why, severity="note"
-        )
-        return faults_at(cause, rows, has_label(rows, [value]), lambda i: rows.example(i, column, value), drops=True)
-
-    def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
-        config = self.spec.config
-        if self.spec.settings.config.get("problem_type", _PROBLEM_TYPE) != _PROBLEM_TYPE:
-            raise usage_error(f"model.config.problem_type={config.problem_type} is another task", "remove that setting")
-        self.classes = find_classes(splits, self.config.data.labels, self.spec, self.tokenised)
+    def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
+        declared = self.config.data.labels
+        self.classes = find_classes(splits, declared, self.spec, self.head, self.tokenised)
         self.labels = self.classes.names
-        config.id2label = dict(enumerate(self.labels))
-        config.label2id = {name: class_id for class_id, name in enumerate(self.labels)}
-        config.problem_type = _PROBLEM_TYPE
-        if config.is_encoder_decoder:
-            settle_start_and_end(self.spec)
-        return suspicious_classes(splits["train"], self.classes, declared=self.config.data.labels is not None)
+        set_classes(self.spec, self.labels)
+        return suspicious_classes(splits["train"], self.classes, declared is not None) if "train" in splits else []
 
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
-        encoded, faults = super().encode(rows, cache)
-        valid = {label: i for label, i in self.classes.ids[rows.split].items() if self.classes.is_valid(i)}
+        encoded, faults = self.encode_inputs(rows, cache)
+        if not self.labelled:
+            return encoded, faults
+        valid = self.classes.valid_ids(rows.split)
 
         def class_ids(batch: pa.RecordBatch) -> pa.Array:
             # Stray labels get their own fault below, which knows more cures than the scan's rule would.
@@ -83,17 +60,55 @@ class Classification(Task):
         encoded = encoded.with_column("labels", class_ids)
         return encoded, [*faults, *stray_labels(encoded, self.classes)]
 
-    def score(self, model: HfModel, batch: Batch, in_lockstep: bool) -> Scored:
-        sums, output = self.forward(model, batch)
-        pairs = zip(batch.inputs["labels"].tolist(), output.logits.argmax(-1).tolist(), strict=True)
-        return Scored(sums, list(pairs))
+    def encode_inputs(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        return super().encode(rows, cache)
 
-    def metrics(self, rows: Rows, predictions: Mapping[int, Any], loss: float) -> dict[str, float]:
+    def begin(self, rows: Rows, limits: Limits) -> None:
+        asked, names = self.config.train.class_weights, self.classes.names
+        if asked == "balanced" and self.purpose == "train":
+            labels = rows.column("labels").to_numpy()
+            sizes = np.bincount(labels[labels >= 0], minlength=len(names))
+            self._class_weights = sizes.sum() / (np.count_nonzero(sizes) * sizes.clip(min=1))
+        elif isinstance(asked, list):
+            if len(asked) != len(names):
+                message = f"train.class_weights has {len(asked)} weights for {len(names)} classes"
+                raise usage_error(message, f"give one for each of {listed(names)}")
+            self._class_weights = np.array(asked)
+
+    def weigh(self, labels: NDArray[Any], split: str) -> NDArray[Any]:
+        """Scores count every row alike, so that they compare between runs."""
+        counted = super().weigh(labels, split)
+        return (
+            counted
+            if self._class_weights is None or split != "train"
+            else counted * self._class_weights[labels.clip(0)]
+        )
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        if self._class_weights is None or not self.labelled:
+            return super().forward(model, batch)
+        inputs = self.model_inputs(batch)
+        labels = inputs.pop("labels")
+        output = model(**inputs)
+        losses = F.cross_entropy(output.logits.float(), labels, reduction="none")
+        return {"labels": (losses * torch.from_numpy(batch.row_weights["labels"]).to(losses)).sum()}, output
+
+    def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
+        sums, output = self.forward(model, batch)
+        best = output.logits.float().softmax(-1).max(-1)
+        return Scored(sums, list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
+
+    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         from sklearn.metrics import accuracy_score, f1_score  # Takes seconds, and `prepare` never needs it.
 
-        pairs = [pair for pair in predictions.values() if pair[0] != IGNORED]
+        labels = rows.column("labels").to_numpy()
+        pairs = [(labels[index], predicted) for index, (predicted, _) in outputs.items() if labels[index] != IGNORED]
         if not pairs:
             return {}
         true, predicted = zip(*pairs, strict=True)
         macro_f1 = f1_score(true, predicted, average="macro", zero_division=0)
         return {"accuracy": float(accuracy_score(true, predicted)), "macro_f1": float(macro_f1)}
+
+    def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        class_id, score = only(outputs)
+        return {"prediction": self.classes.names[class_id], "score": score}

@@ -1,33 +1,31 @@
 """Predicting hidden tokens, as BERT was trained."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, text_columns
-from safetrain.data.faults import Cause, Fault, faults_at
+from safetrain.data.faults import Fault
 from safetrain.data.rows import Rows
 from safetrain.data.source import Source
 from safetrain.findings import Finding, usage_error
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
-from safetrain.tasks.base import Scored, Task, token_accuracy, token_hits
+from safetrain.models.twin import Twin
+from safetrain.tasks.base import Outputs, Scored, Task, as_setting, only
 from safetrain.tasks.batch import IGNORED, Batch, Encoded
-from safetrain.tasks.blocks import encode_blocks
+from safetrain.tasks.blocks import Blocks, block_setting, block_size
 from safetrain.tasks.budget import too_long
-
-_LARGEST_AUTO_BLOCK = 2048
-_BLANK = Cause("rows-skipped", "blank text is left out", "blank texts are left out", severity="note")
+from safetrain.tasks.language_model import blank_texts, perplexity, token_accuracy, token_hits
+from safetrain.tasks.tokenise import special_tokens
 
 
 class MaskedLM(Task):
     name = "masked_lm"
-    head = Head("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING", True)
+    head = Head("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING", "words")
     own_settings = frozenset({"block_size", "mask_token_id", "mask_probability"})
     metric_names = ("loss", "perplexity", "accuracy")
 
@@ -37,23 +35,18 @@ class MaskedLM(Task):
             if data.block_size not in ("auto", 0):
                 raise usage_error("tokenised rows are never joined or cut", "remove data.block_size")
             return {}
-        text = text_columns(source, data.text)
-        block_size = 0 if data.block_size == "auto" and not source.is_plain_text else data.block_size
-        return {"data.text": text[0] if len(text) == 1 else list(text), "data.block_size": block_size}
+        return {"data.text": as_setting(text_columns(source, data.text)), **block_setting(data, source, self.labelled)}
 
     def roles(self, source: Source) -> dict[str, Role]:
         roles = super().roles(source)
         if not self.tokenised:
             return {"text": Role(roles["text"].columns, "any text")}
-        for name in ("labels", "special_tokens_mask"):
+        for name in ("labels", "special_tokens_mask") if self.labelled else ():
             roles[name] = Role((name,), "integers" if name in source.columns else "absent")
         return roles
 
-    def sift(self, rows: Rows) -> list[Fault]:
-        if self.tokenised:
-            return []
-        blank = rows.measure("text", lambda array: pc.equal(pc.utf8_trim_whitespace(array), "").fill_null(False))
-        return faults_at(_BLANK, rows, blank, rows.example, drops=True)
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        return rows, [] if self.tokenised else blank_texts(rows)
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         tokenizer, self.mask_id = self.spec.tokenizer, self.config.data.mask_token_id
@@ -65,12 +58,13 @@ class MaskedLM(Task):
             return [Finding("special-token-mismatch", "error", "there is no mask token to hide tokens with", fix)]
         return []
 
-    def fit_budget(self, limits: Limits) -> list[Finding]:
+    def fit_budget(self, limits: Limits, twin: Twin) -> list[Finding]:
         data = self.config.data
-        findings = super().fit_budget(limits) + too_long("data.block_size", data.block_size, limits.length, limits)
+        findings = super().fit_budget(limits, twin)
+        findings += too_long("data.block_size", data.block_size, limits.length, limits)
+        self._block_size = 0 if self.tokenised else block_size(data, self.budget.source, limits)
         if not self.tokenised and data.block_size == "auto":
-            size = min(self.budget.source or _LARGEST_AUTO_BLOCK, _LARGEST_AUTO_BLOCK)
-            self.config = self.config.updated({"data.block_size": size})
+            self.config = self.config.updated({"data.block_size": self._block_size})
         words = limits.values.get("input_ids")
         if self.masks_rows and words and self.mask_id is not None and self.mask_id >= words.limit:
             message = f"the mask token has id {self.mask_id}, and the word table has {words.limit} rows"
@@ -80,20 +74,17 @@ class MaskedLM(Task):
                 )
             else:
                 findings.append(Finding("token-id-out-of-range", "error", message, "lower data.mask_token_id"))
-        self._block_size = (
-            min(int(self.config.data.block_size), limits.max_length or 2**62) if not self.tokenised else 0
-        )
         return findings
 
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
         if not self._block_size:
             return super().encode(rows, cache)
-        tokenizer, size = self.spec.require_tokenizer(), self._block_size
-        return rows.derive(
-            cache, (self.tokenizer_key, "blocks", size), lambda raw: encode_blocks(tokenizer, raw, size)
+        tokenizer = self.spec.require_tokenizer()
+        return Blocks(self._block_size, *special_tokens(tokenizer)).encode(
+            rows, cache, tokenizer, self.tokenizer_key
         ), []
 
-    def begin(self, train: Rows, limits: Limits) -> None:
+    def begin(self, rows: Rows, limits: Limits) -> None:
         spec = self.spec
         special = [spec.config.pad_token_id, self.mask_id, *(spec.tokenizer.all_special_ids if spec.tokenizer else ())]
         words = limits.values["input_ids"].limit if "input_ids" in limits.values else spec.tokenizer_size
@@ -104,7 +95,7 @@ class MaskedLM(Task):
 
     def example(self, rows: Rows, index: int, seed: Sequence[int]) -> Encoded:
         row = super().example(rows, index, seed)
-        if "labels" in row:
+        if "labels" in row or not self.labelled:
             return row
         ids = row["input_ids"].astype(np.int64)
         eligible = self._is_word[ids] & (row.get("attention_mask", 1) != 0)
@@ -121,9 +112,20 @@ class MaskedLM(Task):
         )
         return {**row, "input_ids": np.where(chosen, hidden, ids), "labels": np.where(chosen, ids, IGNORED)}
 
-    def score(self, model: HfModel, batch: Batch, in_lockstep: bool) -> Scored:
+    def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        return Scored(sums, token_hits(output.logits, batch.inputs["labels"]))
+        if self.labelled:
+            return Scored(sums, token_hits(output.logits, batch.inputs["labels"]))
+        hidden = zip(output.logits, batch.inputs["input_ids"].eq(self.mask_id or 0), strict=True)
+        best = [logits[masks].float().softmax(-1).max(-1) for logits, masks in hidden]
+        return Scored(sums, [(each.indices.tolist(), each.values.tolist()) for each in best])
 
-    def metrics(self, rows: Rows, predictions: Mapping[int, Any], loss: float) -> dict[str, float]:
-        return {"perplexity": math.exp(min(loss, 700)), "accuracy": token_accuracy(list(predictions.values()))}
+    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+        return {"perplexity": perplexity(loss), "accuracy": token_accuracy(outputs.values())}
+
+    def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        """The likeliest token for each mask token in the text."""
+        (ids, scores), tokenizer = only(outputs), self.spec.tokenizer
+        if not ids:
+            return {"prediction": None, "score": None, "reason": "the row has no mask token to fill in"}
+        return {"prediction": [tokenizer.decode([i]).strip() for i in ids] if tokenizer else ids, "score": scores}

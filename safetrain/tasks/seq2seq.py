@@ -6,29 +6,34 @@ from typing import Any
 import sacrebleu
 
 from safetrain.data.cache import Cache
-from safetrain.data.columns import SOURCES_AND_TARGETS, Role, find_column, named_pair, text_columns
+from safetrain.data.columns import Role, find_column
 from safetrain.data.faults import Fault
 from safetrain.data.rows import Rows
 from safetrain.data.source import Source
-from safetrain.findings import Finding, refusal
-from safetrain.findings.text import listed, override
+from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.base import Scored, Task, token_accuracy, token_hits
+from safetrain.models.twin import Twin
+from safetrain.tasks.base import Outputs, Scored, Task, as_setting, only
 from safetrain.tasks.batch import Batch
 from safetrain.tasks.budget import too_long
+from safetrain.tasks.language_model import (
+    marked,
+    new_tokens,
+    source_alone,
+    source_and_target,
+    token_accuracy,
+    token_hits,
+)
 from safetrain.tasks.languages import language_columns, set_languages
 from safetrain.tasks.tokenise import FULL_TARGET_LENGTH, overlong_rows
-
-# Generation may run this much longer than the longest training target.
-_GENERATION_SLACK = 1.25
 
 
 class Seq2Seq(Task):
     name = "seq2seq"
-    head = Head("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING", True)
+    head = Head("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING", "words")
     own_settings = frozenset(
         {"target", "target_file", "validation_target_file", "source_lang", "target_lang", "prefix", "max_target_length"}
     )
@@ -38,29 +43,16 @@ class Seq2Seq(Task):
         data = self.config.data
         if self.tokenised:
             return {"data.target": data.target or "labels"}
-        if data.text is None and data.target is None:
-            if not (pair := language_columns(source, data) or named_pair(source, SOURCES_AND_TARGETS)):
-                raise self._unclear(source)
+        if data.text is None and data.target is None and (pair := language_columns(source, data)):
             return {"data.text": pair[0], "data.target": pair[1]}
-        target = find_column(source, "data.target", data.target) if data.target else None
-        text = text_columns(source, data.text, (target or "",))
-        others = [column for column in source.columns if column not in text]
-        named = [second for _, second in SOURCES_AND_TARGETS if second in others]
-        if target is None and len(set(named or others)) != 1:
-            raise self._unclear(source)
-        return {"data.text": text[0] if len(text) == 1 else list(text), "data.target": target or (named or others)[0]}
-
-    def _unclear(self, source: Source) -> Exception:
-        columns = source.columns
-        fix = "give the targets in a second file with data.target_file"
-        if len(columns) > 1:
-            fix = f"name them, as in {override('data.text', columns[-2])} {override('data.target', columns[-1])}"
-        message = f"cannot tell which columns of {source.file} hold the source and the target"
-        return refusal("missing-column", message, fix, f"its columns are {listed(columns, 20)}")
+        if not self.labelled:
+            return {"data.text": as_setting(source_alone(source, data.text))}
+        text, target = source_and_target(source, data.text, data.target)
+        return {"data.text": as_setting(text), "data.target": target}
 
     def roles(self, source: Source) -> dict[str, Role]:
         roles = super().roles(source)
-        if self.tokenised:
+        if self.tokenised and self.labelled:
             roles["labels"] = Role((find_column(source, "data.target", self.config.data.target or ""),), "integers")
         return roles
 
@@ -69,48 +61,72 @@ class Seq2Seq(Task):
         self._first_token, findings = (None, []) if self.tokenised else set_languages(self.spec, self.config.data)
         return findings
 
-    def fit_budget(self, limits: Limits) -> list[Finding]:
+    def fit_budget(self, limits: Limits, twin: Twin) -> list[Finding]:
         asked = self.config.generate.max_new_tokens
-        return super().fit_budget(limits) + too_long("generate.max_new_tokens", asked, limits.target_length, limits)
+        return super().fit_budget(limits, twin) + too_long(
+            "generate.max_new_tokens", asked, limits.target_length, limits
+        )
 
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
         encoded, faults = super().encode(rows, cache)
         if not self.tokenised:
-            faults += overlong_rows(encoded, FULL_TARGET_LENGTH, self.budget.target, self.config.data.overlong)
+            faults += overlong_rows(
+                encoded, FULL_TARGET_LENGTH, self.budget.target, self.config.data.overlong, "target"
+            )
         return encoded, faults
 
-    def begin(self, train: Rows, limits: Limits) -> None:
+    def begin(self, rows: Rows, limits: Limits) -> None:
         if self.config.generate.max_new_tokens == "auto":
-            wanted = int(_GENERATION_SLACK * train.lengths("labels").max()) + 1
+            longest = int(rows.lengths("labels").max()) if self.labelled else None
             self.config = self.config.updated(
-                {"generate.max_new_tokens": min(wanted, limits.max_target_length or wanted)}
+                {"generate.max_new_tokens": new_tokens(longest, limits.max_target_length)}
             )
+
+    def show(self, rows: Rows) -> str | None:
+        if not self.labelled:
+            return None
+        sides = rows.record(0, ["input_ids", "labels"]).items()
+        return " -> ".join(
+            marked(self.spec.tokenizer, ids[ids >= 0], ids[ids >= 0] * 0 + (n == "labels")) for n, ids in sides
+        )
 
     @property
     def generation(self) -> dict[str, Any]:
         forced = {} if self._first_token is None else {"forced_bos_token_id": self._first_token}
         return {**self.config.generate.model_dump(), **forced, "do_sample": False}
 
-    def score(self, model: HfModel, batch: Batch, in_lockstep: bool) -> Scored:
-        sums, output = self.forward(model, batch)
-        hits = token_hits(output.logits, batch.inputs["labels"])
-        del output
-        texts: list[str | None] = [None] * len(hits)
-        if (tokenizer := self.spec.tokenizer) is not None:
+    def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
+        sums: Mapping[str, Any] = {}
+        hits = [(0, 0)] * len(batch.row_tokens)
+        if self.labelled:
+            sums, output = self.forward(model, batch)
+            hits = token_hits(output.logits, batch.inputs["labels"])
+            del output
+        written: list[Any] = [None] * len(hits)
+        if (tokenizer := self.spec.tokenizer) is not None or not self.labelled:
             sources = {name: ids for name, ids in batch.inputs.items() if not name.startswith(("labels", "decoder_"))}
             generated = model.generate(**sources, **self.generation, synced_gpus=in_lockstep)
-            texts = tokenizer.batch_decode(generated, skip_special_tokens=True)
-        return Scored(sums, list(zip(hits, texts, strict=True)))
+            if tokenizer is None:
+                written = [ids[ids != self.spec.config.pad_token_id].tolist() for ids in generated[:, 1:]]
+            else:
+                written = tokenizer.batch_decode(generated, skip_special_tokens=True)
+        return Scored(sums, list(zip(hits, written, strict=True)))
 
-    def metrics(self, rows: Rows, predictions: Mapping[int, Any], loss: float) -> dict[str, float]:
-        scores = {"token_accuracy": token_accuracy([hits for hits, _ in predictions.values()])}
+    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+        scores = {"token_accuracy": token_accuracy(hits for hits, _ in outputs.values())}
         if self.spec.tokenizer is None:
             return scores
-        written = [text for _, text in predictions.values()]
-        references = [[self._reference(rows, index) for index in predictions]]
+        written = [text for _, text in outputs.values()]
+        references = [[self._reference(rows, index) for index in outputs]]
         splitter = "zh" if (self.config.data.target_lang or "").startswith("zh") else "13a"
         bleu = sacrebleu.corpus_bleu(written, references, force=True, tokenize=splitter)
         return {**scores, "bleu": bleu.score, "chrf": sacrebleu.corpus_chrf(written, references).score}
+
+    def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        return {"prediction": only(outputs)[1], "score": None}
+
+    def recipe(self) -> dict[str, Any]:
+        return {**super().recipe(), "generate": self.config.generate.model_dump()}
 
     def _reference(self, rows: Rows, index: int) -> str:
         if not self.tokenised:

@@ -1,7 +1,7 @@
 """Raw text into token ids, within the budget, remembering what was cut."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -40,6 +40,26 @@ def id_lists(rows: Sequence[Sequence[int]]) -> pa.Array:
     return pa.LargeListArray.from_arrays(offsets, np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]))
 
 
+def special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before and after a text."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    ids, special = encoded["input_ids"], encoded["special_tokens_mask"]
+    inner = [position for position, flag in enumerate(special) if not flag] or [1, 0]
+    return ids[: inner[0]], ids[inner[-1] + 1 :]
+
+
+def require_room(max_length: int | None, tokenizer: Tokenizer, pair: bool = False) -> None:
+    specials = tokenizer.num_special_tokens_to_add(pair=pair)
+    if max_length is not None and max_length <= specials + pair:
+        message = f"data.max_length={max_length} leaves no room beside {specials} special tokens"
+        raise usage_error(message, "raise data.max_length")
+
+
+def origins(chunk: pa.RecordBatch, parents: Sequence[int]) -> dict[str, pa.Array]:
+    """The ORIGIN columns for new rows, each made from the row of `chunk` that `parents` gives."""
+    return {name: chunk[name].take(pa.array(parents, pa.int64())) for name in ORIGIN}
+
+
 @dataclass(frozen=True)
 class TextEncoding:
     """Everything besides the tokenizer that decides how rows are encoded; its repr is part of the cache key."""
@@ -50,17 +70,13 @@ class TextEncoding:
     prefix: str = ""
     max_target_length: int | None = None
 
-    def encode(self, tokenizer: Tokenizer, rows: Rows) -> Iterator[pa.RecordBatch]:
-        specials = tokenizer.num_special_tokens_to_add(pair="text_pair" in rows.columns)
-        if self.max_length is not None and self.max_length <= specials + ("text_pair" in rows.columns):
-            message = f"data.max_length={self.max_length} leaves no room beside {specials} special tokens"
-            raise usage_error(message, "raise data.max_length")
-        for chunk in rows.chunks():
-            columns = {name: chunk[name] for name in _CARRIED if name in rows.columns}
-            columns |= self._sources(tokenizer, chunk)
-            if "target" in rows.columns:
-                columns |= self._targets(tokenizer, chunk["target"].to_pylist())
-            yield pa.record_batch(columns)
+    def encode(self, tokenizer: Tokenizer, chunk: pa.RecordBatch) -> pa.RecordBatch:
+        names = chunk.schema.names
+        require_room(self.max_length, tokenizer, pair="text_pair" in names)
+        columns = {name: chunk[name] for name in _CARRIED if name in names} | self._sources(tokenizer, chunk)
+        if "target" in names:
+            columns |= self._targets(tokenizer, chunk["target"].to_pylist())
+        return pa.record_batch(columns)
 
     def _sources(self, tokenizer: Tokenizer, chunk: pa.RecordBatch) -> dict[str, pa.Array]:
         sides = [[self.prefix + text for text in chunk["text"].to_pylist()]]
@@ -96,11 +112,11 @@ class TextEncoding:
         return {"labels": labels, FULL_TARGET_LENGTH: pa.array(map(len, whole), pa.int64())}
 
 
-def overlong_rows(rows: Rows, column: str, budget: int | None, policy: str) -> list[Fault]:
+def overlong_rows(rows: Rows, column: str, budget: int | None, policy: str, side: str = "text") -> list[Fault]:
     """Rows whose `column`, FULL_LENGTH or FULL_TARGET_LENGTH, is over budget, treated as `data.overlong` says."""
-    if budget is None:
+    if budget is None or column not in rows.columns:
         return []
-    side, key = ("text", "data.max_length") if column == FULL_LENGTH else ("target", "data.max_target_length")
+    key = "data.max_length" if column == FULL_LENGTH else "data.max_target_length"
     one, many = f"row has a {side} of more than {budget} tokens", f"rows have a {side} of more than {budget} tokens"
     why = f"{key} is {budget}"
     if policy == "stop":

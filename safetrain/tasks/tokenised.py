@@ -1,6 +1,6 @@
 """The columns of rows that arrive already tokenised."""
 
-from safetrain.data.columns import Role
+from safetrain.data.columns import Role, holds_lists
 from safetrain.data.source import Source
 from safetrain.findings import Example, Finding, refusal
 from safetrain.findings.text import listed, nearest
@@ -17,7 +17,7 @@ def input_roles(source: Source, accepted: list[str]) -> dict[str, Role]:
         raise refusal("missing-column", message, "tokenise every split, or none", f"it has {listed(source.columns)}")
     roles = {"input_ids": Role(("input_ids",), "integers")}
     for name in accepted:
-        if name in source.columns and (name in _USUAL_INPUTS or _holds_integer_lists(source, name)):
+        if name in source.columns and (name in _USUAL_INPUTS or holds_lists(source, name, int)):
             roles[name] = Role((name,), "integers" if source.sample(name) else "absent")
         elif name in _USUAL_INPUTS:
             roles[name] = Role((name,), "absent")
@@ -33,7 +33,7 @@ def unused_columns(source: Source, roles: dict[str, Role], accepted: list[str]) 
         if column in used or column in _BY_PRODUCTS or any(isinstance(cell, str) for cell in source.sample(column)[:1]):
             continue
         guess = nearest(column, absent, cutoff=0.75)
-        if guess or column in accepted or column.endswith(("label", "labels")) or _holds_integer_lists(source, column):
+        if guess or column in accepted or column.endswith(("label", "labels")) or holds_lists(source, column, int):
             fix = (
                 f"rename it if it is meant to be {guess}" if guess else "checks.allow=[unused-column] if that is meant"
             )
@@ -41,8 +41,3 @@ def unused_columns(source: Source, roles: dict[str, Role], accepted: list[str]) 
             message = f"the column {column} never reaches the model"
             findings.append(Finding("unused-column", "warning", message, fix, examples=(where,)))
     return findings
-
-
-def _holds_integer_lists(source: Source, column: str) -> bool:
-    first = next((cell for cell in source.sample(column) if cell != []), None)
-    return isinstance(first, list) and isinstance(first[0], int)

@@ -7,7 +7,7 @@ from safetrain.findings.finding import MAX_EXAMPLES
 from safetrain.findings.text import counted, listed
 from safetrain.models.twin import Twin
 from safetrain.models.watch import OverrunError
-from safetrain.strategies.base import Engine
+from safetrain.strategies.base import Engine, batch_norms
 from safetrain.training.evaluation import evaluate
 from safetrain.training.job import Job
 from safetrain.training.step import run_step
@@ -22,14 +22,12 @@ def rehearse_on_twin(job: Job, twin: Twin) -> None:
     """
     for step in dict.fromkeys([1, job.largest_step]):
         batch = job.step_batches(step)[0]
-        if not isinstance(error := twin.run(batch.inputs).error, OverrunError):
+        if not isinstance(error := twin.run(job.task.model_inputs(batch)).error, OverrunError):
             continue
         alone = [
             int(index)
             for nth, index in enumerate(batch.indices)
-            if isinstance(
-                twin.run({name: each[nth : nth + 1] for name, each in batch.inputs.items()}).error, OverrunError
-            )
+            if isinstance(twin.run(job.task.model_inputs(batch.part(np.array([nth])))).error, OverrunError)
         ]
         examples = tuple(job.splits["train"].example(index) for index in sorted(alone)[:MAX_EXAMPLES])
         message = f"in step {step}, {error}"
@@ -48,7 +46,20 @@ def rehearse(job: Job, engine: Engine) -> list[Finding]:
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
         evaluate(job, engine, split, longest)
-    if not unused or not (names := sorted(set.intersection(*unused))):
+    return [*_unused(set.intersection(*unused) if unused else set()), *_batch_dependence(job, engine)]
+
+
+def _batch_dependence(job: Job, engine: Engine) -> list[Finding]:
+    parts = sum(map(len, job.deal("train", job.plan.rows(job.largest_step)))) * len(engine.hardware.replicas)
+    if parts == 1 or not any(not each.affine or each.weight.requires_grad for each in batch_norms(engine.model)):
+        return []
+    message = f"this model normalises over each batch, and a step is run in {parts} parts"
+    fix = "nothing, or for the whole step's statistics use one process and raise train.micro_batch_tokens"
+    return [Finding("batch-dependent-loss", "warning", message, fix)]
+
+
+def _unused(unused: set[str]) -> list[Finding]:
+    if not (names := sorted(unused)):
         return []
     message = f"{counted(len(names), 'parameter takes', 'parameters take')} no part in the loss: {listed(names, 4)}"
     return [Finding("unused-parameters", "note", message)]

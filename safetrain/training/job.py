@@ -34,20 +34,27 @@ class Job:
         return {split: self.task.lengths(rows) for split, rows in self.splits.items()}
 
     @cached_property
+    def _shapes(self) -> dict[str, Ints]:
+        return {split: self.task.shapes(rows) for split, rows in self.splits.items()}
+
+    @cached_property
     def largest_step(self) -> int:
         return self.plan.largest_step(self.lengths["train"])
 
     @property
     def largest_micro_batch(self) -> int:
         """The padded tokens of the largest step's largest forward pass."""
-        lengths = self.lengths["train"]
-        dealt = deal(self.plan.rows(self.largest_step), lengths, self.group.world.size, self.token_budget, False)
+        lengths, dealt = self.lengths["train"], self.deal("train", self.plan.rows(self.largest_step))
         return max(len(part) * int(lengths[part].max(axis=0).sum()) for own in dealt for part in own if len(part))
+
+    def deal(self, split: str, indices: Ints) -> list[list[Ints]]:
+        ranks, shapes = self.group.world.size, self._shapes[split]
+        return deal(indices, self.lengths[split], ranks, self.token_budget, self.in_lockstep, shapes)
 
     def own_batches(self, split: str, indices: Ints, seed: Sequence[int]) -> Iterator[Batch]:
         """This rank's micro-batches of the given rows: at least one."""
         world, rows, lengths = self.group.world, self.splits[split], self.lengths[split]
-        for part in deal(indices, lengths, world.size, self.token_budget, self.in_lockstep)[world.rank]:
+        for part in self.deal(split, indices)[world.rank]:
             if len(part):
                 yield self.collate(rows, part, seed)
             else:

@@ -10,12 +10,15 @@ from safetrain.config.schema import Config, TrainConfig
 from safetrain.strategies.base import MakeOptimizer
 
 _HEAD_LR = 1e-3
+_LORA_FACTOR = 10
+_USUAL_TIMESCALE = 10_000
 
 
 def peak_lr(config: Config) -> float:
     if config.train.lr != "auto":
         return config.train.lr
-    return _HEAD_LR if config.adapter.name == "head" else config.model.lr
+    rates = {"none": config.model.lr, "head": _HEAD_LR, "lora": min(_LORA_FACTOR * config.model.lr, _HEAD_LR)}
+    return rates[config.adapter.name]
 
 
 def learning_rate(step: int, steps: int, config: Config) -> float:
@@ -26,6 +29,7 @@ def learning_rate(step: int, steps: int, config: Config) -> float:
         return peak_lr(config) * done / warmup
     progress = (done - warmup) / max(steps - warmup, 1)
     factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
+    factors["inverse_sqrt"] = math.sqrt((warmup or _USUAL_TIMESCALE) / (done + (0 if warmup else _USUAL_TIMESCALE)))
     return peak_lr(config) * factors[train.schedule]
 
 

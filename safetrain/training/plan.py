@@ -51,10 +51,19 @@ def _order(row_count: int, seed: int, epoch: int) -> Ints:
     return np.random.default_rng([seed, epoch]).permutation(row_count)
 
 
-def deal(indices: Ints, lengths: Ints, ranks: int, token_budget: int, in_lockstep: bool) -> list[list[Ints]]:
-    """Each rank's micro-batches: at least one, and in lockstep equally many. Empty ones are run as fillers."""
-    by_length = indices[np.argsort(-lengths[indices].sum(axis=1), kind="stable")]
-    dealt = [_cut(by_length[rank::ranks], lengths, token_budget) for rank in range(ranks)]
+def deal(
+    indices: Ints, lengths: Ints, ranks: int, token_budget: int, in_lockstep: bool, shapes: Ints | None = None
+) -> list[list[Ints]]:
+    """Each rank's micro-batches: at least one, and in lockstep equally many. Empty ones are run as fillers.
+
+    Rows with different `shapes` never share one.
+    """
+    kinds = np.zeros(len(indices), np.int64) if shapes is None else shapes[indices]
+    order = np.lexsort((-lengths[indices].sum(axis=1), -kinds))
+    dealt = []
+    for own in (order[rank::ranks] for rank in range(ranks)):
+        alike = np.split(indices[own], np.flatnonzero(np.diff(kinds[own])) + 1)
+        dealt.append([part for rows in alike for part in _cut(rows, lengths, token_budget)])
     count = max(map(len, dealt)) if in_lockstep else 1
     return [own + [indices[:0]] * (count - len(own)) for own in dealt]
 

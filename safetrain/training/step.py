@@ -1,6 +1,7 @@
 """One optimizer step."""
 
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -32,13 +33,14 @@ def run_step(job: Job, engine: Engine, step: int, before_update: Callable[[], No
     batches = job.step_batches(step)
     names = list(batches[0].weights)
     own = [sum(batch.weights[name] for batch in batches) for name in names]
-    counts = engine.total(torch.tensor([*own, sum(batch.tokens for batch in batches)]))
-    *weights, tokens = counts.tolist()
+    exact = torch.float32 if engine.hardware.device.type == "mps" else torch.float64
+    counts = engine.total(torch.tensor([*own, sum(batch.tokens for batch in batches)], dtype=exact))
+    weights, tokens = counts[:-1].tolist(), int(counts[-1])
     lr = learning_rate(step, job.plan.steps, job.config)
     if not any(weights):
         return StepResult(step, 0.0, 0.0, lr, tokens)  # Momentum and decay would move the weights on no evidence.
 
-    totals = dict(zip(names, counts, strict=False))
+    totals = dict(zip(names, counts.float(), strict=False))
     while True:
         loss = _accumulate(job, engine, step, batches, totals)
         if not math.isfinite(loss):
@@ -62,7 +64,7 @@ def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], total
             pulse.milestone()  # A rank that never gets here is the one that the others wait for.
         return terms
 
-    engine.model.train()
+    engine.set_training(True)
     shares = []
     for nth, batch in enumerate(batches):
         _seed(job.config.train.seed, step, job.group.world.rank, nth)
@@ -74,7 +76,11 @@ def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], total
 
 def _seed(*parts: int) -> None:
     """Dropout depends on where a micro-batch stands in the run, and on nothing that ran before it."""
-    torch.manual_seed(int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0]))
+    seed = int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0])
+    torch.manual_seed(seed)
+    # Speech models draw their masks from numpy, and some models their dropped layers from Python.
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 def _non_finite(job: Job, step: int, message: str) -> SafetrainError:

@@ -48,12 +48,14 @@ def test_explain_lists_and_explains_every_code(capsys):
         (["--epochs", "3"], "settings are written key=value"),
         (["data=demo"], "no model is given"),
         (["model=bert", "data=reviws.csv"], "did you mean data=reviews.csv?"),
-        (["model=bert", "data=."], "name a part of it: reviews.csv"),
+        (["model=bert", "data=."], "several files that could be meant: other.csv, reviews.csv"),
         (["--config-dir", "nowhere"], "does not exist"),
         (["--config-name", "nothing"], "nothing"),
     ],
 )
 def test_a_wrong_command_is_status_2(argv, text, capsys, reviews):
+    reviews.with_name("other.csv").touch()
+
     assert main(argv) == 2
     assert text in capsys.readouterr().err
 

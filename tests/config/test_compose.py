@@ -23,7 +23,7 @@ def test_a_known_key_works_with_or_without_a_plus(plus):
 
 
 def test_every_preset_names_a_hub_model():
-    expected = "bert distilbert gpt2 longformer marian minilm modernbert roberta smollm2 t5"
+    expected = "bert distilbert gpt2 longformer marian minilm modernbert roberta smollm2 t5 vit whisper"
 
     assert " ".join(presets("model")) == expected
     assert all(config_of(f"model={name}").model.name.count("/") == 1 for name in presets("model"))

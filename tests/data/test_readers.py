@@ -1,9 +1,12 @@
 import csv
+import gzip
 import io
 import json
 from pathlib import Path
 
 import datasets
+import openpyxl
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,7 +15,7 @@ from hypothesis import strategies as st
 
 from safetrain.config.schema import DataConfig
 from safetrain.data.formats import open_source
-from safetrain.data.locate import Location, locate
+from safetrain.data.locate import Location
 from safetrain.findings import SafetrainError
 
 TEXTS = ["NA", "None", "007", 'say "hi", then go', "two\nlines", "café €5"]
@@ -50,23 +53,164 @@ def test_text_stays_text_and_lines_stay_true(name, delimiter, encoding):
     assert records == list(zip([2, 3, 4, 5, 6, 8], TABLE, strict=True))
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@st.composite
+def dialects(draw):
+    delimiter = draw(st.sampled_from(",;\t|"))
+    return {
+        "delimiter": delimiter,
+        "quotechar": draw(st.sampled_from("\"'")),
+        "lineterminator": draw(st.sampled_from(["\n", "\r\n"])),
+        "quoting": draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])),
+    }
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=500)
 @given(
-    st.lists(st.text('ab ,;\t|"\n\\é', min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=6),
-    st.sampled_from(",;\t|"),
-    st.sampled_from(["\n", "\r\n"]),
-    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.lists(st.text("ab ,;\t|\"'\n\\é", min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=6),
+    dialects(),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    st.sampled_from(["", "Export of May\n", "Export\n\nof May\n"]),
+    st.booleans(),
+    st.booleans(),
 )
-def test_a_written_table_reads_back_or_is_refused(texts, delimiter, ending, quoting):
-    table = [{"text": text, "label": "x"} for text in texts]
-    content = written(table, delimiter=delimiter, lineterminator=ending, quoting=quoting)
+def test_a_written_table_reads_back_or_is_refused(texts, dialect, encoding, title, blank_rows, zipped):
+    content, expected = title + written([], **dialect), []
+    for text in texts:
+        content += "\n" * blank_rows
+        expected.append((content.count("\n") + 1, {"text": text, "label": "x"}))
+        content += written([expected[-1][1]], **dialect).removeprefix(written([], **dialect))
+    raw = gzip.compress(content.encode(encoding)) if zipped else content.encode(encoding)
+    name = ("a.tsv" if dialect["delimiter"] == "\t" else "a.csv") + ".gz" * zipped
 
     try:
-        records = read(content, "a.tsv" if delimiter == "\t" else "a.csv")
+        records = read(raw, name)
     except SafetrainError:
-        records = read(content, "a.csv", delimiter=delimiter, quote='"')
+        records = read(raw, name, delimiter=dialect["delimiter"], quote=dialect["quotechar"], encoding=encoding)
 
-    assert [cells for _, cells in records] == table
+    assert records == expected
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
+@given(
+    st.lists(st.text("ab \"'", min_size=1, max_size=6).filter(str.strip), min_size=1, max_size=5),
+    st.sampled_from(";\t|"),
+)
+def test_a_table_whose_quotes_are_only_text_reads_back_or_is_refused(texts, delimiter):
+    """The last row is one that no CSV writer makes. Without such a row the file is CSV, and is read as that."""
+    texts = [*texts, *["plain"] * len(texts), "it's 5\" long"]
+    content = "".join(f"{text}{delimiter}{label}\n" for text, label in [("text", "label"), *((t, "x") for t in texts)])
+
+    assert read(content) == [(line, {"text": text, "label": "x"}) for line, text in enumerate(texts, start=2)]
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "Export\ntext,label\n",
+        "Export,\n,\ntext,label\n",
+        "sep=,\ntext,label\n",
+        "Input,Gold\n Text ,LABEL\n",
+        "Umfrage\nfrage,art\n",
+    ],
+)
+def test_a_title_above_a_clear_header_is_passed_over(top):
+    records = read(top + "a b,x\nc d,y\ne f,x\ng h,y\n")
+
+    assert [(line, list(cells.values())) for line, cells in records][:2] == [
+        (top.count("\n") + 1, ["a b", "x"]),
+        (top.count("\n") + 2, ["c d", "y"]),
+    ]
+
+
+def test_western_text_is_read_as_windows_1252_with_a_warning():
+    Path("a.csv").write_bytes("text,label\na,x\nthe café\u2019s €5,y\n".encode("cp1252"))
+
+    [note] = open_source(Location(Path("a.csv")), DataConfig(path="a.csv")).notes
+
+    assert read(None, "a.csv")[1] == (3, {"text": "the café\u2019s €5", "label": "y"})
+    assert (note.severity, note.examples[0].line, note.fix.split()[0]) == ("warning", 3, "data.encoding=cp1252")
+
+
+def test_a_sheet_reads_as_it_is_shown():
+    book = openpyxl.Workbook()
+    for row in [[], ["Survey"], ["Text", "Label"], ["007", 1], [], ["NA", 2.5], ["two\nlines", True]]:
+        book.active.append(row)
+    book.save("a.xlsx")
+    assert read(None, "a.xlsx") == [
+        (4, {"Text": "007", "Label": "1"}),
+        (6, {"Text": "NA", "Label": "2.5"}),
+        (7, {"Text": "two\nlines", "Label": "TRUE"}),
+    ]
+
+    for row in [["text", "label"], ["a", "b"]]:
+        (book["More rows"] if "More rows" in book else book.create_sheet("More rows")).append(row)
+    book.save("a.xlsx")
+
+    with pytest.raises(SafetrainError, match=r"data.sheet=Sheet, or data.sheet='More rows'"):
+        read(None, "a.xlsx")
+    assert read(None, "a.xlsx", sheet="More rows") == [(2, {"text": "a", "label": "b"})]
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
+def test_json_reads_in_each_shape_that_pandas_writes(orient):
+    content = pandas.DataFrame(TABLE).to_json(
+        orient=orient, indent=1, **({"index": False} if orient == "table" else {})
+    )
+
+    assert [cells for _, cells in read(content, "a.json")] == TABLE
+
+
+def test_a_json_array_gives_each_rows_line():
+    assert read('[\n {"a": 1},\n\n {"a":\n 2}, 7, {"a": 1, "a": 2}]', "a.json") == [
+        (2, {"a": 1}),
+        (4, {"a": 2}),
+        (5, "is not a JSON object: it is 7"),
+        (5, "has the key a twice"),
+    ]
+
+
+def test_squad_is_a_row_a_question():
+    asked = [
+        {"id": "1", "question": "Who?", "answers": [{"text": "Ann", "answer_start": 0}]},
+        {"id": "2", "question": "Why?", "answers": [], "is_impossible": True},
+    ]
+    content = json.dumps({"version": "2", "data": [{"paragraphs": [{"context": "Ann ran.", "qas": asked}]}]}, indent=1)
+
+    records = read(content, "a.json")
+
+    assert [(cells["context"], cells["answers.text"]) for _, cells in records] == [
+        ("Ann ran.", ["Ann"]),
+        ("Ann ran.", []),
+    ]
+    assert all('"question"' in content.splitlines()[line - 1] for line, _ in records)
+
+
+@pytest.mark.parametrize(("name", "space"), [("a.conll", "\t"), ("a.txt", " "), ("a", "\t")])
+def test_conll_is_a_row_a_sentence(name, space):
+    lines = ["-DOCSTART- X O", "", "# X O", '" X O', "Ann X B-PER", " ", "NA X O", *["a X O"] * 9, "", "b X O", "c O"]
+
+    records = read("\r\n".join(lines).replace(" ", space), name)
+
+    assert records[0] == (3, {"tokens": ["#", '"', "Ann"], "1": ["X"] * 3, "tags": ["O", "O", "B-PER"]})
+    assert (records[1][0], records[2]) == (7, (19, "has 2 fields; the first line has 3"))
+
+
+def test_conllu_keeps_words_and_leaves_comments_and_ranges_out():
+    words = [("1-2", "del", "_"), ("1", "de", "ADP"), ("2", "el", "DET")]
+    content = "# text = del\n" + "".join("\t".join([i, word, "_", tag, *"_" * 6]) + "\n" for i, word, tag in words)
+
+    [(line, cells)] = read(content, "a.conllu")
+
+    assert (line, cells["tokens"], cells["tags"]) == (3, ["de", "el"], ["ADP", "DET"])
+
+
+def test_what_is_past_the_limits_is_refused_at_its_line():
+    deep = '{"a": 1}\n' + "".join('{"a":' + "[" * n + "]" * n + "}\n" for n in (101, 100_000))
+    assert read(deep, "a.jsonl")[1:] == [(2, "is nested more than 100 deep"), (3, "is nested more than 100 deep")]
+    with pytest.raises(SafetrainError, match=r"line of over 50,000,000 characters\n  a.txt.gz:2"):
+        read(gzip.compress(b"a\n" + b"b" * 50_000_001, 1), "a.txt.gz")
+    with pytest.raises(SafetrainError, match=r"cell of over 10,000,000 characters\n  rows.csv:3"):
+        read('text,label\na,x\n"' + ("b" * 99_999 + "\n") * 101)
 
 
 def test_quotes_that_are_only_text_merge_no_rows():
@@ -93,8 +237,15 @@ def test_bad_records_keep_their_lines():
 @pytest.mark.parametrize(
     ("content", "line", "fix", "setting"),
     [
-        ("text,label\na,x\ncafé,y\n".encode("cp1252"), 3, "data.encoding=cp1252", {"encoding": "cp1252"}),
-        ('text,label\na,x\n"b,y\nc,x\n', 3, "data.quote=none", {"quote": "none"}),
+        (
+            'text,label\na,x\n"отличный фильм",y\n'.encode("cp1251"),
+            3,
+            "data.encoding=",
+            {"encoding": "cp1251"},
+        ),
+        ('text,label\n"a,b",x\n"b,y\nc,x\n', 3, "data.quote=none", None),
+        ('text;label\n"a;x\nb";y\n', 2, "data.quote=none", {"quote": "none"}),
+        ("Export\n" + "a b.,x\nc d.,y\n" * 4, 1, "data.skip_lines=1", {"skip_lines": 1}),
         ("foo,bar\nbaz,qux\n", 1, "data.header=true", {"header": True}),
         ("a;b,c\nd;e,f\n", 1, "data.delimiter=,", {"delimiter": ",", "header": False}),
     ],
@@ -106,7 +257,7 @@ def test_an_uncertain_file_is_refused_and_the_setting_settles_it(content, line, 
     [finding] = caught.value.report.findings
     assert (finding.code, finding.examples[0].line) == ("unreadable-data", line)
     assert finding.fix.startswith(fix)
-    assert all(isinstance(cells, dict) for _, cells in read(content, **setting))
+    assert setting is None or all(isinstance(cells, dict) for _, cells in read(content, **setting))
 
 
 @pytest.mark.parametrize(
@@ -115,12 +266,10 @@ def test_an_uncertain_file_is_refused_and_the_setting_settles_it(content, line, 
         ("", "a.csv", "has no rows"),
         ("text,label\n", "a.csv", "has no rows"),
         ("\n\n", "a.jsonl", "has no rows"),
-        ("Export\ntext,label\na,x\nb,y\n", "a.csv", "title"),
-        ("Export,\n,\ntext,label\na,x\nb,y\n", "a.csv", "title above the table"),
-        ("sep=,\nfrage,art\na,x\nb,y\n", "a.csv", "title above the table"),
-        ("Input,Gold\ntext,label\na,x\nb,y\n", "a.csv", "title above the table"),
+        ("text,label\ncafé,x\n".encode() + "café,y\n".encode("cp1252"), "a.csv", "mixes UTF-8 with another encoding"),
+        (gzip.compress(b"text,label\n" * 99)[:-9], "a.csv.gz", "is damaged"),
         ("text,text\na,b\n", "a.csv", "two columns named text"),
-        (json.dumps(TABLE), "a.json", "not JSON Lines"),
+        (json.dumps(TABLE, indent=1)[:-9], "a.json", "is not valid JSON\n  a.json:24"),
         (b"PK\x03\x04", "a.xlsx", "spreadsheet"),
         (b"PAR1 cut short", "a.parquet", "cannot be read"),
     ],
@@ -142,17 +291,6 @@ def test_typed_formats_flatten_nested_columns():
     assert read(None, "a.parquet") == read(None, "saved") == [(None, {"translation.en": "a", "translation.es": "b"})]
 
 
-def test_a_saved_folder_brings_its_splits_and_test_never_becomes_validation():
-    part = datasets.Dataset.from_list(TABLE)
-    datasets.DatasetDict(train=part, test=part).save_to_disk("saved")
-
-    assert {split: place.path.name for split, place in locate(DataConfig(path="saved")).items()} == {
-        "train": "train",
-        "test": "test",
-    }
-    assert locate(DataConfig(path="saved", validation="test"))["validation"].path == Path("saved/test")
-
-
 @pytest.mark.parametrize(
     ("name", "count", "last_line"),
     [
@@ -161,6 +299,8 @@ def test_a_saved_folder_brings_its_splits_and_test_never_becomes_validation():
         ("goemotions/dev.tsv", 5426, 5426),
         ("sick/SICK_test_annotated.txt", 4927, 4928),
         ("wikitext2/valid.txt", 2461, 3758),
+        ("wnut17/wnut17train.conll", 3394, 66113),
+        ("xquad/xquad.en.json", 1190, 13336),
         ("gsm8k/test.jsonl", 1319, 1319),
     ],
 )

@@ -1,4 +1,6 @@
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -35,16 +37,16 @@ def test_a_row_keeps_its_origin_through_chunks_and_selections():
 def test_the_cache_follows_the_contents_and_survives_damage():
     assert loaded([{"text": "one", "label": "a"}]).column("text").to_pylist() == ["one"]
     assert loaded([{"text": "two", "label": "a"}]).column("text").to_pylist() == ["two"]
-    for entry in Path("cache").glob("*.arrow"):
+    for entry in Path("cache").glob("*.arrows"):
         entry.write_bytes(entry.read_bytes()[:40])
 
     assert loaded([{"text": "two", "label": "a"}]).column("text").to_pylist() == ["two"]
 
 
 def test_a_cached_entry_is_not_built_again():
-    Cache("cache").batches("key", lambda: [pa.record_batch({"a": [1]})])
+    Cache("cache").batches("key", lambda done: [pa.record_batch({"a": [1]})])
 
-    assert Cache("cache").batches("key", lambda: pytest.fail("built twice"))[0].to_pydict() == {"a": [1]}
+    assert Cache("cache").batches("key", lambda done: pytest.fail("built twice"))[0].to_pydict() == {"a": [1]}
 
 
 @pytest.mark.parametrize(
@@ -95,3 +97,36 @@ def test_no_class_is_held_out_whole():
     splits = hold_out(rows, DataConfig(path="", validation_fraction=0.9))
 
     assert len(splits["train"].column("label").unique()) == 40
+
+
+def test_an_interrupted_entry_continues_where_it_stopped():
+    asked = []
+
+    def build(done):
+        asked.append(done)
+        for number in range(done, 4):
+            if (number, len(asked)) == (2, 1):
+                raise KeyboardInterrupt
+            yield pa.record_batch({"a": [number]})
+
+    with pytest.raises(KeyboardInterrupt):
+        Cache("cache").batches("key", build)
+    with next(Path("cache").glob("*.partial")).open("ab") as stream:
+        stream.write(b"half of a batch")
+
+    assert [batch["a"][0].as_py() for batch in Cache("cache").batches("key", build)] == [0, 1, 2, 3]
+    assert asked == [0, 2]
+
+
+def test_concurrent_runs_build_an_entry_once():
+    builds = []
+
+    def build(done):
+        builds.append(done)
+        time.sleep(0.1)
+        return [pa.record_batch({"a": [1]})]
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: Cache("cache").batches("key", build)[0].to_pydict(), range(4)))
+
+    assert (builds, results) == ([0], [{"a": [1]}] * 4)

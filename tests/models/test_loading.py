@@ -135,15 +135,6 @@ def test_tables_that_the_architecture_fixes_are_not_trained_and_then_lost(safetr
     assert loss == pytest.approx(outcome.report["metrics"]["validation"]["loss"], abs=1e-5)
 
 
-def test_a_head_with_no_weights_of_its_own_is_nothing_to_train(safetrain, marian, tmp_path):
-    command = ["check", f"model={marian}", f"data={rows.write_csv(tmp_path / 'a.csv', rows.pairs(20))}", "adapter=head"]
-
-    outcome = safetrain(*command)
-
-    outcome.refused("nothing-to-train")
-    safetrain(*command, *outcome.pasted("nothing-to-train")).expect(0)
-
-
 def test_a_model_that_cannot_be_probed_says_so_and_keeps_its_stated_limits(safetrain, bert, tmp_path, monkeypatch):
     original = hf.BertModel.forward
 

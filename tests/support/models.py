@@ -2,12 +2,13 @@
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 START, PAD, END, UNKNOWN, MASK = range(5)
 WORDS = [f"w{i}" for i in range(59)]
 VOCAB = len(SPECIALS) + len(WORDS)
+LETTERS = len(SPECIALS) + 1 + 256
 
 _ENCODER = {
     "vocab_size": VOCAB,
@@ -37,6 +38,53 @@ def tokenizer(template="<s> $A </s>", pad="<pad>", segments=False):
         pad_token=pad,
         model_input_names=["input_ids", *(["token_type_ids"] if segments else []), "attention_mask"],
     )
+
+
+def letters(template="<s> $A </s>", chat_template=None):
+    """A token for each byte, so that any text can be encoded and every word has several tokens."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate([*SPECIALS, "<end>", *alphabet])}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = tokenizer(template).backend_tokenizer.post_processor
+    names = dict(zip(("bos_token", "pad_token", "eos_token", "unk_token", "mask_token"), SPECIALS, strict=True))
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, extra_special_tokens=["<end>"], chat_template=chat_template, **names
+    )
+
+
+_LETTERS = letters()
+
+
+def letters_of(ids):
+    return _LETTERS.decode(ids)
+
+
+def llama_config(**changes):
+    sizes = {name: value for name, value in _ENCODER.items() if "dropout" not in name}
+    rest = {"vocab_size": LETTERS, "bos_token_id": START, "eos_token_id": END, "tie_word_embeddings": True}
+    return hf.LlamaConfig(**{**sizes, **rest, "initializer_range": 0.2, **changes})
+
+
+def vit_config():
+    return hf.ViTConfig(
+        **{k: v for k, v in _ENCODER.items() if k not in ("vocab_size", "pad_token_id")}, image_size=16, patch_size=8
+    )
+
+
+def wav2vec2_config(**changes):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    front = {"conv_dim": (8, 8), "conv_stride": (10, 8), "conv_kernel": (20, 8), "classifier_proj_size": 8}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    noise = (
+        "hidden_dropout",
+        "activation_dropout",
+        "attention_dropout",
+        "final_dropout",
+        "layerdrop",
+        "mask_time_prob",
+    )
+    return hf.Wav2Vec2Config(**{**sizes, **front, **positions, **dict.fromkeys(noise, 0.0), **changes})
 
 
 def bert_config(**changes):

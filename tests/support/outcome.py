@@ -34,12 +34,20 @@ class Outcome:
         return load_file(self.folder / "model" / "model.safetensors")
 
     @property
+    def model(self):
+        return self.folder / "model"
+
+    @property
     def codes(self):
         return [finding["code"] for finding in self.report["findings"]]
 
     @property
     def steps(self):
         return [line for line in self.lines("metrics.jsonl") if "split" not in line]
+
+    @property
+    def predictions(self):
+        return self.lines("predictions.jsonl")
 
     def lines(self, name):
         return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]

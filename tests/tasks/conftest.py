@@ -14,6 +14,6 @@ def prepared():
     def prepare(*arguments):
         config = validate(compose(["data.cache_dir=cache", "data.validation_fraction=0", *arguments], ConfigFile()))
         result = prepare_rows(config, locate(config.data), Report(), [])
-        return result.task, result.splits["train"]
+        return result.task, result.main
 
     return prepare

@@ -120,7 +120,7 @@ def test_a_trained_head_keeps_its_order_of_classes(prepared, tmp_path, reviews):
     ],
 )
 def test_labels_that_look_wrong_are_flagged(prepare, labels, code, severity):
-    assert prepare(with_labels(rows.labelled(90), labels)).finding(code)["severity"] == severity
+    assert prepare(with_labels(rows.labelled(90), labels), "task=classification").finding(code)["severity"] == severity
 
 
 @pytest.mark.parametrize(("labels", "severity"), [(["ham", "new"], "warning"), ([0, 1], "error")])
@@ -192,4 +192,4 @@ class TestColumns:
         assert "means nothing" in prepare(rows.labelled(9), "task=classification", "data.prefix=a").expect(2).output
 
     def test_a_model_without_the_head_is_refused(self, prepare):
-        assert "classification, masked_lm" in prepare(rows.pairs(9), "task=seq2seq").refused("task-mismatch")["fix"]
+        assert "question_answering, masked_lm" in prepare(rows.pairs(9), "task=seq2seq").refused("task-mismatch")["fix"]

@@ -1,0 +1,3 @@
+# School mathematics problems with worked answers (Cobbe et al., 2021).
+path: openai/gsm8k
+subset: main

@@ -1,0 +1,43 @@
+"""What people call their columns."""
+
+import re
+
+Tiers = tuple[tuple[str, ...], ...]
+Pairs = tuple[tuple[str, str], ...]
+
+# In each of these, the first tuple's names win over the second's.
+TEXT_NAMES = (("text",), ("sentence", "content", "review", "message", "utterance", "document", "body", "comment"))
+LABEL_NAMES = (("label", "labels"), ("category", "class", "intent", "sentiment", "target", "topic", "categories"))
+SCORE_NAMES = (("label", "labels"), ("score", "rating", "target", "value"))
+WORD_NAMES = (("tokens", "words"),)
+TAG_NAMES = (("tags", "nertags", "labels", "label"), ("ner", "postags", "upos"))
+CHAT_NAMES = (("messages", "conversations", "conversation"), ("chat", "dialogue", "turns"))
+MEDIA_NAMES = (("image", "audio"), ("path", "file", "filename", "filepath", "imagepath", "audiopath", "img", "wav"))
+
+TEXT_PAIRS = (("text", "textpair"), ("sentence1", "sentence2"), ("sentencea", "sentenceb"), ("premise", "hypothesis"),
+              ("question1", "question2"), ("text1", "text2"), ("question", "sentence"))  # fmt: skip
+SOURCES_AND_TARGETS = (("source", "target"), ("text", "target"), ("src", "tgt"), ("input", "output"),
+                       ("input", "target"), ("text", "summary"), ("document", "summary"), ("dialogue", "summary"),
+                       ("article", "highlights"), ("question", "answer"), ("prompt", "completion"),
+                       ("prompt", "response"), ("question", "response"), ("instruction", "output"),
+                       ("instruction", "response"))  # fmt: skip
+QUESTIONS_AND_CONTEXTS = (("question", "context"), ("question", "passage"))
+
+_ALL = (TEXT_NAMES, LABEL_NAMES, SCORE_NAMES, WORD_NAMES, TAG_NAMES, CHAT_NAMES, MEDIA_NAMES, TEXT_PAIRS,
+        SOURCES_AND_TARGETS, QUESTIONS_AND_CONTEXTS, (("id", "answers", "answerstart"),))  # fmt: skip
+KNOWN_NAMES = frozenset(name for group in _ALL for names in group for name in names)
+
+
+def normalised(name: str) -> str:
+    return re.sub(r"[\s_\-]", "", name.lower())
+
+
+def named(columns: list[str], tiers: Tiers) -> list[str]:
+    matches = ([column for column in columns if normalised(column) in names] for names in tiers)
+    return next((found for found in matches if found), [])
+
+
+def named_pair(columns: list[str], pairs: Pairs) -> tuple[str, str] | None:
+    names = {normalised(column): column for column in columns}
+    found = [(names[first], names[second]) for first, second in pairs if first in names and second in names]
+    return found[0] if len(found) == 1 else None

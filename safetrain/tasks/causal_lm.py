@@ -1,0 +1,277 @@
+"""Predicting the next token: of plain text, of the completion of a prompt, or of the answers in a chat."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from safetrain.data.cache import Cache
+from safetrain.data.columns import Role, find_column, holds_lists, text_columns
+from safetrain.data.faults import Cause, Fault, faults_at
+from safetrain.data.names import CHAT_NAMES, SOURCES_AND_TARGETS, named, named_pair, normalised
+from safetrain.data.rows import Ints, Rows
+from safetrain.data.source import Source
+from safetrain.findings import Finding, usage_error
+from safetrain.models.hub import HfModel
+from safetrain.models.limits import Limits
+from safetrain.models.spec import Head
+from safetrain.models.special_tokens import as_ids
+from safetrain.models.twin import Twin
+from safetrain.tasks.base import Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.batch import IGNORED, Batch, Encoded, pad
+from safetrain.tasks.blocks import Blocks, block_setting, block_size
+from safetrain.tasks.budget import Budget, too_long
+from safetrain.tasks.causal_rows import PROBLEM, REWRITTEN, CausalEncoding
+from safetrain.tasks.chat_template import ChatTemplate, settle_template
+from safetrain.tasks.language_model import (
+    blank_texts,
+    marked,
+    new_tokens,
+    perplexity,
+    source_alone,
+    source_and_target,
+    token_accuracy,
+    token_hits,
+)
+from safetrain.tasks.masked_lm import MaskedLM
+from safetrain.tasks.messages import SIDE_COLUMNS, ChatColumns
+from safetrain.tasks.tokenise import FULL_LENGTH, overlong_rows, special_tokens
+
+_BAD_CHAT = Cause("malformed-row", "chat cannot be used", "chats cannot be used", advice="correct the file")
+_REWRITTEN = Cause(
+    "chat-template",
+    "chat has tools or a system message that the template cannot show",
+    "chats have tools or a system message that the template cannot show",
+    "they are written into the text of the messages",
+    advice="nothing, or set model.chat_template to one that shows them",
+    severity="note",
+)
+_NO_ANSWER = Cause(
+    "no-target-tokens", "row has no answer to learn", "rows have no answer to learn", advice="add an assistant message"
+)
+
+
+def chat_columns(source: Source) -> list[str]:
+    """The column of messages, or Alpaca's instruction and its input."""
+    lists = [column for column in source.columns if holds_lists(source, column, dict) and normalised(column) != "tools"]
+    if found := named(lists, (*CHAT_NAMES, ("prompt",))) or lists[: len(lists) == 1]:
+        return found[:1]
+    instruction = named(source.columns, (("instruction",),))
+    return instruction and instruction + named(source.columns, (("input",), ("context",)))
+
+
+class CausalLM(Task):
+    name = "causal_lm"
+    head = Head("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING", "words")
+    own_settings = frozenset(
+        {"target", "target_file", "validation_target_file", "prefix", "separator", "train_on", "block_size"}
+    )
+    metric_names = ("loss", "perplexity", "token_accuracy")
+
+    _is_chat = False
+    _template: ChatTemplate | None = None
+
+    def choose_columns(self, source: Source) -> dict[str, Any]:
+        data, target = self.config.data, None
+        if self.tokenised:
+            return self._without_blocks({})
+        given = text_columns(source, data.text) if data.text else tuple(chat_columns(source))
+        self._is_chat = bool(given) and (holds_lists(source, given[0], dict) or normalised(given[0]) == "instruction")
+        usual = named_pair(source.columns, SOURCES_AND_TARGETS)
+        # A text column that the user named is a prompt only if its name says so.
+        has_target = (
+            data.target
+            or (usual and given[:1] in ((), usual[:1]))
+            or (self._is_chat and not holds_lists(source, given[0]))
+        )
+        if self.labelled and has_target:
+            answers = named(source.columns, (("output", "response", "completion"),)) if self._is_chat else []
+            text, target = source_and_target(source, list(given) or None, data.target or next(iter(answers), None))
+        else:
+            text = given or source_alone(source, None)
+        # A model that learnt from chats gets a bare prompt as a user's message.
+        self._is_chat |= (
+            self.purpose != "train" and bool(self.spec.recipe.get("chat")) and bool(target or not self.labelled)
+        )
+        chosen = {"data.text": as_setting(text), "data.target": target}
+        if target or self._is_chat:
+            return self._without_blocks(chosen)
+        return chosen | block_setting(data, source, self.labelled)
+
+    def _without_blocks(self, chosen: dict[str, Any]) -> dict[str, Any]:
+        if self.config.data.block_size not in ("auto", 0):
+            raise usage_error("only plain text is joined into blocks", "remove data.block_size")
+        return {**chosen, "data.block_size": 0}
+
+    @property
+    def _is_text(self) -> bool:
+        return not (self.tokenised or self._is_chat or self.config.data.target)
+
+    def roles(self, source: Source) -> dict[str, Role]:
+        roles, data = super().roles(source), self.config.data
+        if self.tokenised and self.labelled:
+            roles["labels"] = Role(("labels",), "integers" if "labels" in source.columns else "absent")
+        elif self._is_chat:
+            target = [find_column(source, "data.target", data.target)] if data.target else []
+            sides = [column for column in source.columns if normalised(column) in SIDE_COLUMNS]
+            return {"chat": Role((*roles["text"].columns, *target, *sides), "json")}
+        elif self._is_text:
+            return {"text": Role(roles["text"].columns, "any text")}
+        return roles
+
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        return rows, blank_texts(rows) if self._is_text else []
+
+    def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
+        spec, data = self.spec, self.config.data
+        if getattr(spec.config, "is_decoder", True) is False and spec.supports(MaskedLM.head):
+            message = f"a {spec.config.model_type} model sees the tokens that it would be asked to predict"
+            return [Finding("task-mismatch", "error", message, "task=masked_lm, or choose a decoder model")]
+        if spec.tokenizer is None:
+            return []
+        findings = settle_template(spec.tokenizer, spec.settings, needed=self._is_chat)
+        if self._is_chat:
+            self._template = ChatTemplate(spec.require_offsets("finding a chat's answers"))
+        ends = [self._template.end_of_turn if self._template else None, spec.tokenizer.eos_token_id]
+        spec.stop_ids = tuple(token for token in ends if token is not None)
+        if data.target and not self._is_chat and not self.tokenised and data.separator is None:
+            self.config = self.config.updated({"data.separator": _separator(next(iter(splits.values())))})
+        return findings
+
+    def fit_budget(self, limits: Limits, twin: Twin) -> list[Finding]:
+        data, findings = self.config.data, super().fit_budget(limits, twin)
+        findings += too_long("data.block_size", data.block_size, limits.length, limits)
+        self._block_size, self._limit = block_size(data, self.budget.source, limits), limits.max_length
+        if data.block_size == "auto":
+            self.config = self.config.updated({"data.block_size": self._block_size})
+        if not self.labelled and self._limit:  # A prompt must leave room for a token.
+            self.budget = Budget(min(self.budget.source or self._limit, self._limit - 1))
+        return findings
+
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        if self.tokenised:
+            return rows, []
+        data, tokenizer = self.config.data, self.spec.require_tokenizer()
+        if self._block_size:
+            between = None if rows.source.is_plain_text else tokenizer.eos_token_id
+            blocks = Blocks(self._block_size, special_tokens(tokenizer)[0], [], between)
+            return blocks.encode(rows, cache, tokenizer, self.tokenizer_key), []
+        names = rows.roles["chat"].columns if self._is_chat else ()
+        count = len(data.text) if isinstance(data.text, list) else 1
+        is_list = bool(names) and holds_lists(rows.source, names[0], dict)
+        encoding = CausalEncoding(
+            self.budget.source,
+            cut_left=data.overlong == "truncate_left" or not self.labelled,
+            train_on=data.train_on,
+            prefix=data.prefix or "",
+            separator=data.separator or "",
+            labelled=self.labelled,
+            chat_columns=ChatColumns(names[:count], names[count] if names and data.target else None, is_list),
+            template_text=str(tokenizer.chat_template) if self._is_chat else None,
+            tokenizer=tokenizer,
+            template=self._template,
+        )
+        encoded = rows.derive(cache, (self.tokenizer_key, encoding), encoding.encode)
+        return encoded, self._faults(encoded)
+
+    def _faults(self, rows: Rows) -> list[Fault]:
+        budget, policy, side = self.budget.source, self.config.data.overlong, "chat" if self._is_chat else "text"
+        bad = rows.measure(PROBLEM, pc.is_valid)
+        faults = faults_at(_BAD_CHAT, rows, bad, lambda i: rows.example(i, detail=rows.record(i, [PROBLEM])[PROBLEM]))
+        faults += faults_at(_REWRITTEN, rows, rows.measure(REWRITTEN, lambda array: array), rows.example)
+        faults += overlong_rows(rows, FULL_LENGTH, budget, policy, side)
+        if not self.labelled or self._is_text:
+            return faults
+        empty, lengths = ~bad & (rows.measure("labels", _count_targets) == 0), rows.measure(FULL_LENGTH, lambda a: a)
+        cut = lengths > (budget or np.inf)
+        one, many = (
+            f"{subject} the whole answer to the budget of {budget} tokens" for subject in ("row loses", "rows lose")
+        )
+        lost = Cause(
+            "no-target-tokens", one, many, "the prompt fills it", "data.overlong=truncate_left", "raise data.max_length"
+        )
+        lost_rows = empty & cut & (policy not in ("skip", "stop"))
+        faults += faults_at(lost, rows, lost_rows, lambda i: rows.example(i, detail=f"has {lengths[i]} tokens"))
+        return faults + faults_at(_NO_ANSWER, rows, empty & ~cut, rows.example)
+
+    def begin(self, rows: Rows, limits: Limits) -> None:
+        if self.config.generate.max_new_tokens == "auto":
+            answers = "labels" in rows.columns and not self._is_text
+            longest = int(rows.measure("labels", _count_targets).max()) if answers else None
+            self.config = self.config.updated({"generate.max_new_tokens": new_tokens(longest, limits.max_length)})
+
+    def show(self, rows: Rows) -> str | None:
+        row = self.example(rows, 0, ())
+        trained = (
+            (row["labels"] != IGNORED) & (np.arange(len(row["labels"])) > 0) if self.labelled else row["input_ids"] < 0
+        )
+        return marked(self.spec.tokenizer, row["input_ids"], trained)
+
+    def example(self, rows: Rows, index: int, seed: Sequence[int]) -> Encoded:
+        row = super().example(rows, index, seed)
+        if "labels" in row or not self.labelled:
+            return row
+        return {**row, "labels": np.where(row.get("attention_mask", 1), row["input_ids"], IGNORED)}
+
+    def shapes(self, rows: Rows) -> Ints:
+        """Generation pads on the left, which only a model that is told its positions can take.
+
+        And a prompt near the limit has less room to write in, which it must not take from the others in its batch.
+        """
+        if self.labelled:
+            return super().shapes(rows)
+        lengths = rows.lengths("input_ids")
+        has_room = lengths + int(self.config.generate.max_new_tokens) <= (self._limit or np.inf)
+        return np.where(has_room & ("position_ids" in self.input_names), 0, lengths)
+
+    def pad(self, examples: list[Encoded]) -> tuple[dict[str, NDArray[Any]], Ints]:
+        arrays = pad(examples, self.spec.config.pad_token_id, on_left=not self.labelled)
+        return arrays, arrays["attention_mask"].sum(axis=1)
+
+    def weigh(self, labels: NDArray[Any], split: str) -> NDArray[Any]:
+        return super().weigh(labels[:, 1:], split)
+
+    def model_inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = super().model_inputs(batch)
+        if self.labelled and inputs["input_ids"].shape[1] == 1:  # The mean over no positions would be NaN.
+            return {name: each.repeat(1, 2) if name in batch.inputs else each for name, each in inputs.items()}
+        return inputs
+
+    def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
+        if self.labelled:
+            sums, output = self.forward(model, batch)
+            labels = batch.inputs["labels"][:, 1:]
+            return Scored(sums, token_hits(output.logits[:, : labels.shape[1]], labels))
+        width, settings = batch.inputs["input_ids"].shape[1], self.config.generate
+        room = max(min(int(settings.max_new_tokens), (self._limit or 2**31) - width), 1)
+        options = {"max_new_tokens": room, "num_beams": settings.num_beams, "do_sample": False}
+        generated = model.generate(**batch.inputs, **options, synced_gpus=in_lockstep)[:, width:].tolist()
+        ends = as_ids(model.generation_config.eos_token_id)
+        return Scored(
+            {}, [ids[: next((at for at, token in enumerate(ids) if token in ends), None)] for ids in generated]
+        )
+
+    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+        return {"perplexity": perplexity(loss), "token_accuracy": token_accuracy(outputs.values())}
+
+    def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        ids, tokenizer = only(outputs), self.spec.tokenizer
+        return {"prediction": tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids, "score": None}
+
+    def recipe(self) -> dict[str, Any]:
+        return {**super().recipe(), "generate": self.config.generate.model_dump(), "chat": self._is_chat}
+
+
+def _count_targets(labels: pa.Array) -> pa.Array:
+    parents = pc.list_parent_indices(labels).filter(pc.not_equal(pc.list_flatten(labels), IGNORED))
+    return pa.array(np.bincount(parents.to_numpy(), minlength=len(labels)))
+
+
+def _separator(rows: Rows) -> str:
+    """A line break after each prompt, unless most rows have white space at the seam."""
+    chunk = next(rows.chunks("text", "target"))
+    spaced = [row["text"][-1].isspace() or row["target"][0].isspace() for row in chunk.to_pylist()]
+    return "" if sum(spaced) > len(spaced) / 2 else "\n"

@@ -1,0 +1,158 @@
+"""Any number of classes for each text, or pair of texts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from safetrain.data.cache import Cache
+from safetrain.data.cells import TEXTS
+from safetrain.data.columns import find_column
+from safetrain.data.faults import Cause, Fault, faults_at
+from safetrain.data.rows import Rows
+from safetrain.data.source import Source
+from safetrain.findings import Finding, refusal
+from safetrain.findings.text import listed, override
+from safetrain.models.hub import HfModel
+from safetrain.models.spec import Head
+from safetrain.tasks.base import Outputs, Scored, only
+from safetrain.tasks.batch import Batch
+from safetrain.tasks.class_checks import doubtful_classes, stray_labels
+from safetrain.tasks.classes import declared_names, find_classes, set_classes
+from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
+
+SEPARATORS = ",;|"
+_FLAGS = {**dict.fromkeys(("0", "0.0", "false", "no"), False), **dict.fromkeys(("1", "1.0", "true", "yes"), True)}
+_NOT_FLAGS = Cause(
+    "task-mismatch",
+    "row has a label other than 0 and 1",
+    "rows have a label other than 0 and 1",
+    "each class of a multilabel task is on or off, and the loss would take any other value without a word",
+    advice="correct the labels",
+)
+_THRESHOLD = 0.5
+
+
+class Multilabel(Labelled):
+    """A row's labels come as a list, as text with separators, or as a 0 or 1 for each class."""
+
+    name = "multilabel"
+    head = Head(*SEQUENCE_HEAD, "scores")
+    own_settings = frozenset({"text_pair", "label", "labels", "label_separator"})
+    metric_names = ("loss", "micro_f1", "macro_f1", "accuracy", "average_precision")
+    label_kind = "classes"
+    problem_type = "multi_label_classification"
+
+    # How the first split spells its labels; the others must do likewise.
+    _flag_names: list[str] | None = None
+    _separator: str | None = None
+
+    def label_columns(self, source: Source, taken: tuple[str, ...]) -> tuple[str, ...]:
+        if isinstance(given := self.config.data.label, list):
+            return tuple(find_column(source, "data.label", name) for name in given)
+        return super().label_columns(source, taken)
+
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        if not self.labelled:
+            return rows, []
+        cells = rows.column("label").to_pylist()
+        if rows.split == "train" or self.purpose != "train":
+            self._flag_names = self._find_flag_names(rows, cells)
+        if (names := self._flag_names) is None:
+            self._separator = self._separator or self._find_separator(rows, cells)
+            return rows.with_column("label", lambda batch: self._split(batch["label"])), []
+
+        def chosen(cell: list[str] | None) -> list[str]:
+            return [name for name, flag in zip(names, cell or (), strict=False) if _FLAGS.get((flag or "").lower())]
+
+        wrong = np.array(
+            [len(cell) != len(names) or any(f.lower() not in _FLAGS for f in cell) for cell in cells], bool
+        )
+        named = rows.with_column("label", lambda batch: pa.array(map(chosen, batch["label"].to_pylist()), TEXTS))
+        column = rows.user_column("label")
+        return named, faults_at(_NOT_FLAGS, named, wrong, lambda i: rows.example(i, column, cells[i], listed(cells[i])))
+
+    def _find_flag_names(self, rows: Rows, cells: list[list[str]]) -> list[str] | None:
+        if len(columns := rows.roles["label"].columns) > 1:
+            return list(columns)
+        width = len(cells[0]) if cells else 0
+        # A list of ids has no repeats, and is seldom as long as the next one.
+        flags = [cell for cell in cells if len(cell) == width > 1 and all(flag.lower() in _FLAGS for flag in cell)]
+        if len(flags) <= len(cells) / 2:
+            return None
+        names = declared_names(self.config.data.labels, self.spec) or [str(i) for i in range(width)]
+        if len(names) != width:
+            message = f"each row has {width} flags, and there are {len(names)} classes"
+            raise refusal("task-mismatch", message, "list one name for each flag in data.labels")
+        return names
+
+    def _find_separator(self, rows: Rows, cells: list[list[str]]) -> str | None:
+        if self.config.data.label_separator is not None or any(len(cell) > 1 for cell in cells):
+            return self.config.data.label_separator
+        declared = set(declared_names(self.config.data.labels, self.spec) or ())
+        texts = "".join({label for cell in cells for label in cell} - declared)
+        if len(found := [each for each in SEPARATORS if each in texts]) > 1:
+            fix = ", or ".join(override("data.label_separator", each) for each in found)
+            raise refusal("unreadable-data", f"the labels in {rows.source.file} can be split in more than one way", fix)
+        return found[0] if found else None
+
+    def _split(self, labels: pa.Array) -> pa.Array:
+        def split(cell: list[str] | None) -> list[str]:
+            parts = (
+                part for label in cell or () for part in (label.split(self._separator) if self._separator else [label])
+            )
+            return list(dict.fromkeys(filter(None, map(str.strip, parts))))
+
+        return pa.array(map(split, labels.to_pylist()), TEXTS)
+
+    def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
+        declared = self.config.data.labels or self._flag_names
+        self.classes = find_classes(splits, declared, self.spec, self.head, self.tokenised)
+        self.labels = self.classes.names
+        if len(self.labels) < 2:
+            message = f"the column {next(iter(splits.values())).user_column('label')} has fewer than two classes"
+            raise refusal("task-mismatch", message, "set data.label to the column that holds the labels")
+        set_classes(self.spec, self.labels)
+        return [*doubtful_classes(self.classes), *self._never_several(splits["train"])] if "train" in splits else []
+
+    def _never_several(self, train: Rows) -> list[Finding]:
+        if train.lengths("label").min() != 1 or train.lengths("label").max() != 1:
+            return []
+        fix = "task=classification, or set data.label_separator to what stands between a row's labels"
+        return [Finding("suspicious-labels", "warning", "every training row has exactly one label", fix)]
+
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        # The labels' form depends on these, and they are carried into the cached rows.
+        encoded, faults = super().encode(rows.keyed(self._flag_names, self._separator), cache)
+        if not self.labelled:
+            return encoded, faults
+        ids, width = self.classes.valid_ids(rows.split), len(self.classes.names)
+
+        def flags(batch: pa.RecordBatch) -> pa.Array:
+            table = np.zeros((batch.num_rows, width), np.float32)
+            for line, cell in zip(table, batch["label"].to_pylist(), strict=True):
+                line[[ids[label] for label in cell if ids.get(label, -1) >= 0]] = 1
+            return pa.FixedSizeListArray.from_arrays(table.ravel(), width)
+
+        encoded = encoded.with_column("labels", flags)
+        return encoded, [*faults, *stray_labels(encoded, self.classes)]
+
+    def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
+        sums, output = self.forward(model, batch)
+        return Scored(sums, list(output.logits.float().sigmoid().cpu().numpy()))
+
+    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+        from sklearn.metrics import accuracy_score, average_precision_score, f1_score
+
+        true = np.stack([rows.record(index, ["labels"])["labels"] for index in outputs]).astype(int)
+        scores = np.nan_to_num(np.stack(list(outputs.values())))
+        chosen = (scores > _THRESHOLD).astype(int)
+        f1 = {f"{kind}_f1": float(f1_score(true, chosen, average=kind, zero_division=0)) for kind in ("micro", "macro")}
+        ranking = average_precision_score(true, scores, average="micro") if true.any() else 0.0
+        return {**f1, "accuracy": float(accuracy_score(true, chosen)), "average_precision": float(ranking)}
+
+    def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        scores = dict(zip(self.classes.names, only(outputs).tolist(), strict=True))
+        chosen = [name for name, score in scores.items() if score > _THRESHOLD]
+        return {"prediction": chosen, "score": [scores[name] for name in chosen], "scores": scores}

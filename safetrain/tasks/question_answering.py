@@ -1,0 +1,230 @@
+"""Finding the answer to a question in its context, or finding that there is none."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from safetrain.data.cache import Cache
+from safetrain.data.columns import Role, find_column, missing_column, text_columns
+from safetrain.data.faults import Cause, Fault, faults_at
+from safetrain.data.names import QUESTIONS_AND_CONTEXTS, named, named_pair
+from safetrain.data.rows import Rows
+from safetrain.data.source import Source
+from safetrain.findings import Finding
+from safetrain.models.hub import HfModel
+from safetrain.models.limits import Limits
+from safetrain.models.spec import Head
+from safetrain.models.special_tokens import settle_start_and_end
+from safetrain.tasks.answers import Answers, BadAnswerError, match
+from safetrain.tasks.base import Outputs, Scored, Task, as_setting, by_record
+from safetrain.tasks.batch import Batch
+from safetrain.tasks.context_windows import (
+    ANSWER_LOST,
+    CHARACTER_ENDS,
+    CHARACTER_STARTS,
+    OUTSIDE,
+    ContextWindows,
+    null_position,
+)
+from safetrain.tasks.language_model import marked
+from safetrain.tasks.tokenise import FULL_LENGTH, overlong_rows
+
+_POSITIONS = ("start_positions", "end_positions")
+_ANSWER_NAMES = (("answers.text",), ("answers", "answer", "answertext", "answer.text"))
+_START_NAMES = (("answers.answerstart", "answer.answerstart", "answerstart", "start"),)
+_USUAL_STRIDE, _USUAL_LONGEST_ANSWER = 128, 30
+_INVALID = Cause(
+    "answer-span-invalid",
+    "answer is not where its offsets say",
+    "answers are not where their offsets say",
+    advice="correct the offsets, which count characters from 0",
+)
+_LOST = Cause(
+    "rows-truncated",
+    "answer fits in no window, and is trained as absent",
+    "answers fit in no window, and are trained as absent",
+    advice="raise data.stride or data.max_length",
+    severity="warning",
+)
+
+
+class _Best(NamedTuple):
+    """A window's best span, with its logits' sum and its probability, and the same for "no answer"."""
+
+    first: int
+    last: int
+    logit: float
+    probability: float
+    null_logit: float
+    null_probability: float
+
+
+class QuestionAnswering(Task):
+    name = "question_answering"
+    head = Head("AutoModelForQuestionAnswering", "MODEL_FOR_QUESTION_ANSWERING_MAPPING", "span")
+    own_settings = frozenset({"text_pair", "label", "stride"})
+    metric_names = ("loss", "exact_match", "f1")
+    grouped_by = ["text_pair", "input_ids"]  # noqa: RUF012
+
+    def choose_columns(self, source: Source) -> dict[str, Any]:
+        data = self.config.data
+        if self.tokenised:
+            return {"data.label": data.label or list(_POSITIONS)}
+        usual = named_pair(source.columns, QUESTIONS_AND_CONTEXTS) or (None, None)
+        if (wanted := data.text_pair or usual[1] or next(iter(named(source.columns, (("context",),))), None)) is None:
+            message = f"cannot tell which column of {source.file} holds the context"
+            raise missing_column(source, message, "data.text_pair", source.columns)
+        context = find_column(source, "data.text_pair", wanted)
+        question = text_columns(source, data.text or usual[0], (context,))
+        answers = as_setting(self._answer_columns(source)) if self.labelled else None
+        return {"data.text": as_setting(question), "data.text_pair": context, "data.label": answers}
+
+    def _answer_columns(self, source: Source) -> tuple[str, ...]:
+        """The answers, and their offsets where those have a column of their own."""
+        given = self.config.data.label
+        if isinstance(given, list):
+            return tuple(find_column(source, "data.label", name) for name in given[:2])
+        if given is not None and f"{given}.text" in source.columns:
+            return tuple(name for name in (f"{given}.text", f"{given}.answer_start") if name in source.columns)
+        if not (texts := [find_column(source, "data.label", given)] if given else named(source.columns, _ANSWER_NAMES)):
+            message = f"cannot tell which column of {source.file} holds the answers"
+            raise missing_column(source, message, "data.label", source.columns)
+        return (texts[0], *named(source.columns, _START_NAMES)[:1])
+
+    def roles(self, source: Source) -> dict[str, Role]:
+        roles = {name: role for name, role in super().roles(source).items() if name not in _POSITIONS}
+        return roles | ({"label": Role(self._answer_columns(source), "json")} if self.labelled else {})
+
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        if not self.labelled:
+            return rows, []
+        problems, index = {}, 0
+        for chunk in rows.chunks("label", "input_ids" if self.tokenised else "text_pair"):
+            for cell, context in zip(*(column.to_pylist() for column in chunk.columns), strict=True):
+                try:
+                    _token_span(cell, len(context)) if self.tokenised else Answers.read(cell, context)
+                except BadAnswerError as error:
+                    problems[index] = f"the answer {error}"
+                index += 1
+        wrong, column = np.isin(np.arange(len(rows)), list(problems)), rows.user_column("label")
+        return rows, faults_at(_INVALID, rows, wrong, lambda i: rows.example(i, column, detail=problems[i]))
+
+    def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
+        if not self.tokenised:
+            self.spec.require_offsets("finding answers")
+        if self.spec.config.is_encoder_decoder:
+            settle_start_and_end(self.spec)
+        self.spec.config.num_labels = 2  # The head's outputs: start and end.
+        return []
+
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        if self.tokenised:
+            return rows.with_column("labels", _token_spans) if self.labelled else rows, []
+        data, budget, tokenizer = self.config.data, self.budget.source, self.spec.tokenizer
+        stride = min(_USUAL_STRIDE, (budget or 3 * _USUAL_STRIDE) // 3) if data.stride == "auto" else data.stride
+        windows = ContextWindows(budget, stride, "token_type_ids" in self.input_names)
+        rows = rows.derive(cache, (self.tokenizer_key, windows), lambda chunk: windows.encode(tokenizer, chunk))
+        faults = overlong_rows(rows, FULL_LENGTH, windows.longest_question, data.overlong)
+        return rows, faults + faults_at(_LOST, rows, rows.measure(ANSWER_LOST, lambda array: array), rows.example)
+
+    def begin(self, rows: Rows, limits: Limits) -> None:
+        """A model says "no answer" only if it was trained to, and picks no span far longer than it has seen."""
+        recipe = self.spec.recipe if self.purpose != "train" else {}
+        self._longest, self._may_abstain = recipe.get("longest_answer", _USUAL_LONGEST_ANSWER), recipe.get("abstains")
+        if self.labelled and not recipe:
+            spans = rows.column("labels").combine_chunks().flatten().to_numpy().reshape(-1, 2)
+            self._longest = max(self._longest, int(np.diff(spans).max()) + 1 if self.purpose == "train" else 0)
+            self._may_abstain = any(not self._accepted(rows, index) for index in range(len(rows)))
+
+    def show(self, rows: Rows) -> str | None:
+        if not self.labelled:
+            return None
+        ids, (first, last) = rows.record(0, ["input_ids", "labels"]).values()
+        return marked(self.spec.tokenizer, ids, (first <= at <= last for at in range(len(ids))))
+
+    def model_inputs(self, batch: Batch) -> dict[str, Any]:
+        return {name: each for name, each in super().model_inputs(batch).items() if name != "labels"}
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        """The model's own loss counts padding among the positions, and so depends on a row's batch."""
+        output = model(**self.model_inputs(batch))
+        logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
+        logits = logits.masked_fill(batch.inputs["attention_mask"][..., None] == 0, torch.finfo(logits.dtype).min)
+        share = float(any(batch.weights.values())) / 2
+        return {
+            name: F.cross_entropy(logits, batch.inputs[name], reduction="sum") * share for name in batch.weights
+        }, logits
+
+    def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
+        sums, logits = self.forward(model, batch)
+        pairs = zip(logits.cpu(), batch.indices.tolist(), strict=False)
+        return Scored(sums, [self._best(each, rows, index) for each, index in pairs])
+
+    def _best(self, logits: Tensor, rows: Rows, index: int) -> _Best:
+        row = rows.record(index, ["input_ids", *([] if self.tokenised else [CHARACTER_STARTS])])
+        logits, null = logits[: len(row["input_ids"])], null_position(row["input_ids"], self.spec.tokenizer)
+        places = torch.arange(len(logits))
+        allowed = places != null if self.tokenised else torch.from_numpy(row[CHARACTER_STARTS] != OUTSIDE)
+        starts, ends = logits.masked_fill(~allowed[:, None], -torch.inf).unbind(-1)
+        # A row for each start, and a column for each length.
+        spans = starts[:, None] + F.pad(ends, (0, self._longest - 1), value=-torch.inf).unfold(0, self._longest, 1)
+        first, more = divmod(int(spans.argmax()), self._longest)
+        total = logits[allowed | (places == null)].logsumexp(0).sum()
+        best, none = spans[first, more], logits[null].sum()
+        return _Best(
+            first, first + more, float(best), float((best - total).exp()), float(none), float((none - total).exp())
+        )
+
+    def _text(self, rows: Rows, index: int, first: int, last: int) -> dict[str, Any]:
+        if self.tokenised:
+            ids, tokenizer = (
+                rows.record(index, ["input_ids"])["input_ids"][first : last + 1].tolist(),
+                self.spec.tokenizer,
+            )
+            text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+            return {"prediction": text, "start": first, "end": last + 1}
+        context, starts, ends = rows.record(index, ["text_pair", CHARACTER_STARTS, CHARACTER_ENDS]).values()
+        text = context[starts[first] : ends[last]]
+        start = int(starts[first]) + len(text) - len(text.lstrip())
+        return {"prediction": text.strip(), "start": start, "end": start + len(text.strip())}
+
+    def _accepted(self, rows: Rows, index: int) -> list[str]:
+        if not self.tokenised:
+            return Answers.read(*rows.record(index, ["label", "text_pair"]).values()).texts
+        ids, (first, last) = rows.record(index, ["input_ids", "labels"]).values()
+        is_null = first == last == null_position(ids, self.spec.tokenizer)
+        return [] if is_null else [self._text(rows, index, first, last)["prediction"]]
+
+    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+        questions = by_record(rows, outputs).values()
+        scores = [match(self.prediction(rows, own)["prediction"], self._accepted(rows, min(own))) for own in questions]
+        return dict(zip(("exact_match", "f1"), np.mean(scores, axis=0).tolist(), strict=True))
+
+    def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        index = max(outputs, key=lambda index: outputs[index].logit)
+        best, surest = outputs[index], min(outputs.values(), key=lambda each: each.null_logit)
+        if best.logit == -np.inf or (self._may_abstain and surest.null_logit > best.logit):
+            return {"prediction": "", "score": surest.null_probability, "start": None, "end": None}
+        return {"prediction": None, "score": best.probability} | self._text(rows, index, best.first, best.last)
+
+    def recipe(self) -> dict[str, Any]:
+        return {**super().recipe(), "longest_answer": self._longest, "abstains": self._may_abstain}
+
+
+def _token_span(cell: str | None, length: int) -> list[int]:
+    span = list(json.loads(cell or "{}").values())
+    if len(span) != 2 or not all(isinstance(at, int) for at in span) or not 0 <= span[0] <= span[1] < length:
+        raise BadAnswerError(f"has the positions {span}, in a row of {length} tokens")
+    return span
+
+
+def _token_spans(batch: pa.RecordBatch) -> pa.Array:
+    """Bad rows have been left out, and only keep their place here."""
+    spans = (list(json.loads(cell or "{}").values()) for cell in batch["label"].to_pylist())
+    return pa.array([span if set(map(type, span)) == {int} else [0, 0] for span in spans], pa.large_list(pa.int64()))

@@ -1,0 +1,148 @@
+"""A number for each text, or pair of texts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from safetrain.data.cache import Cache
+from safetrain.data.columns import missing_column
+from safetrain.data.faults import Cause, Fault, faults_at
+from safetrain.data.names import SCORE_NAMES, named, normalised
+from safetrain.data.numbers import decimal_style, is_number, parse_number
+from safetrain.data.rows import Rows
+from safetrain.data.source import Source
+from safetrain.findings import Example, Finding, refusal, usage_error
+from safetrain.findings.text import shorten
+from safetrain.models.hub import HfModel
+from safetrain.models.spec import Head
+from safetrain.tasks.base import Outputs, Scored, only
+from safetrain.tasks.batch import Batch
+from safetrain.tasks.classes import set_classes
+from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
+
+_NO_NUMBER = Cause(
+    "malformed-row",
+    "row has a label that is no number",
+    "rows have a label that is no number",
+    advice="correct the labels, or set data.decimal or data.unlabelled",
+)
+_NOT_FINITE = Cause(
+    "non-finite-data",
+    "row has a label that is not finite",
+    "rows have a label that is not finite",
+    "one such loss would turn every weight to NaN",
+    advice="correct the labels",
+)
+# The loss squares the error in fp32.
+_LARGEST = 1e18
+# A new head starts near 0, and moves about this far in a usual run.
+_WITHIN_REACH = 100
+
+
+def number_columns(source: Source, taken: tuple[str, ...] = ()) -> list[str]:
+    """The columns that hold numbers, ids aside; of those, the ones that are named like a label if any are."""
+
+    def holds_numbers(column: str) -> bool:
+        cells = source.sample(column)
+        return sum(is_number(str(cell).strip()) for cell in cells) > len(cells) / 2
+
+    free = [c for c in source.columns if c not in taken and not normalised(c).endswith(("id", "idx", "index"))]
+    numeric = [column for column in free if holds_numbers(column)]
+    return named(numeric, SCORE_NAMES) or numeric
+
+
+class Regression(Labelled):
+    name = "regression"
+    head = Head(*SEQUENCE_HEAD, "scores")
+    own_settings = frozenset({"text_pair", "label", "unlabelled", "decimal"})
+    metric_names = ("loss", "rmse", "mae", "pearson", "spearman")
+    label_kind = "scalar"
+    problem_type = "regression"
+
+    def label_columns(self, source: Source, taken: tuple[str, ...]) -> tuple[str, ...]:
+        if self.config.data.label is not None:
+            return super().label_columns(source, taken)
+        if len(found := number_columns(source, taken)) != 1:
+            message = f"cannot tell which column of {source.file} holds the number to learn"
+            raise missing_column(source, message, "data.label", found)
+        return (found[0],)
+
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        if not self.labelled:
+            return rows, []
+        column, texts, data = rows.user_column("label"), rows.column("label").to_pylist(), self.config.data
+        is_text = any(isinstance(cell, str) for cell in rows.source.sample(column))
+        style = "point" if not is_text else decimal_style(texts) if data.decimal == "auto" else data.decimal
+        if style is None:
+            first = next(index for index, text in enumerate(texts) if "," in text)
+            where = rows.example(first, column, texts[first], f"{column} is {texts[first]}")
+            message = f"the commas in the column {column} may mark decimals or thousands"
+            raise refusal("unreadable-data", message, "data.decimal=comma, or data.decimal=point", at=where)
+
+        def parsed(batch: pa.RecordBatch) -> pa.Array:
+            return pa.array([parse_number(text or "", style) for text in batch["label"].to_pylist()], pa.float64())
+
+        def explain(index: int) -> Example:
+            return rows.example(index, column, texts[index], f"{column} is {shorten(texts[index])}")
+
+        numbers = rows.with_column("label", parsed).keyed(style)
+        wanted = np.array([text != data.unlabelled for text in texts], bool)
+        missing = numbers.measure("label", lambda array: array.is_null())
+        too_large = ~(np.abs(numbers.measure("label", lambda array: array.fill_null(0))) < _LARGEST)
+        faults = faults_at(_NO_NUMBER, rows, missing & wanted, explain) + self.unlabelled(rows)
+        return numbers, faults + faults_at(_NOT_FINITE, rows, too_large & wanted, explain)
+
+    def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
+        if self.spec.settings.config.get("num_labels", 1) != 1:
+            raise usage_error("regression has one output", "remove model.config.num_labels")
+        if "train" not in splits:
+            set_classes(self.spec, self.spec.class_names[:1])
+            return []
+        column, values = splits["train"].user_column("label"), splits["train"].column("label").to_numpy()
+        set_classes(self.spec, [column])
+        if values.min() == values.max():
+            message = f"every training row has the same label, {values[0]:g}"
+            return [Finding("suspicious-labels", "error", message, "set data.label to the column to learn")]
+        if np.abs(values).mean() > _WITHIN_REACH:
+            message = f"the labels run from {values.min():g} to {values.max():g}, and a new head starts near 0"
+            why = "training would be spent on reaching their mean"
+            return [Finding("suspicious-labels", "warning", message, "scale them to about 1, or take logarithms", why)]
+        return []
+
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+        encoded, faults = super().encode(rows, cache)
+
+        def as_lists(batch: pa.RecordBatch) -> pa.Array:
+            return pa.FixedSizeListArray.from_arrays(batch["label"].fill_null(0), 1)
+
+        return encoded.with_column("labels", as_lists) if self.labelled else encoded, faults
+
+    def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
+        sums, output = self.forward(model, batch)
+        return Scored(sums, output.logits[:, 0].float().tolist())
+
+    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+        from scipy.stats import rankdata
+
+        true, predicted = rows.column("label").to_numpy()[list(outputs)], np.array(list(outputs.values()))
+        return {
+            "rmse": math.sqrt(np.mean((true - predicted) ** 2)),
+            "mae": float(np.mean(np.abs(true - predicted))),
+            "pearson": _correlation(true, predicted),
+            "spearman": _correlation(rankdata(true), rankdata(predicted)),
+        }
+
+    def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        return {"prediction": only(outputs), "score": None}
+
+    def recipe(self) -> dict[str, Any]:
+        """The decimal mark belongs to a file, and the next one may have the other."""
+        return {key: value for key, value in super().recipe().items() if key != "decimal"}
+
+
+def _correlation(first: Any, second: Any) -> float:
+    """0 where either side is constant, and none is defined."""
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0

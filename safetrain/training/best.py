@@ -1,0 +1,37 @@
+"""The best validation so far: its scores, its weights if they are to be kept, and how long ago it was."""
+
+import math
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from safetrain.strategies.base import Engine
+from safetrain.training.job import Job
+
+
+@dataclass
+class Best:
+    """`weights` are the trained ones, in rank 0's main memory. `stale` counts the validations since."""
+
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    stale: int = 0
+    weights: dict[str, Tensor] = field(default_factory=dict)
+
+    def judge(self, job: Job, engine: Engine, step: int, metrics: dict[str, float]) -> None:
+        settings = job.config.eval
+        if not settings.keep_best and settings.patience is None:
+            return
+        # Ranks on unlike machines might round a score differently, and must not part ways over it.
+        metrics = job.group.exchange(metrics)[0]
+        sign = -1 if settings.lower_is_better else 1
+        score = sign * metrics.get(settings.metric, math.nan)
+        if not score > (sign * self.metrics[settings.metric] if self.metrics else -math.inf):
+            self.stale += 1
+            return
+        self.step, self.metrics, self.stale = step, metrics, 0
+        if settings.keep_best:
+            self.weights = engine.whole_state(frozen_too=False)
+
+    def is_out_of_patience(self, job: Job) -> bool:
+        return job.config.eval.patience is not None and self.stale >= job.config.eval.patience
