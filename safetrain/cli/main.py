@@ -1,5 +1,6 @@
 """The `safetrain` program."""
 
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ _COURTESY_SECONDS = 3.0
 
 
 def run() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may hold what the locale cannot.
     try:
         status = main(sys.argv[1:])
         sys.stdout.flush()

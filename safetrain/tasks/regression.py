@@ -12,7 +12,7 @@ from safetrain.data.columns import missing_column
 from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.names import SCORE_NAMES, named, normalised
 from safetrain.data.numbers import decimal_style, is_number, parse_number
-from safetrain.data.rows import Rows
+from safetrain.data.rows import Mask, Rows
 from safetrain.data.source import Source
 from safetrain.findings import Example, Finding, refusal, usage_error
 from safetrain.findings.text import shorten
@@ -36,6 +36,14 @@ _NOT_FINITE = Cause(
     "one such loss would turn every weight to NaN",
     advice="correct the labels",
 )
+_TOTAL = Cause(
+    "suspicious-labels",
+    "last row's label is the sum of the others",
+    "last rows' labels are sums of the others",
+    advice="remove the row if it is a spreadsheet's total",
+    severity="warning",
+)
+_ROWS_TO_TELL_A_TOTAL = 8
 # The loss squares the error in fp32.
 _LARGEST = 1e18
 # A new head starts near 0, and moves about this far in a usual run.
@@ -91,9 +99,11 @@ class Regression(Labelled):
         numbers = rows.with_column("label", parsed).keyed(style)
         wanted = np.array([text != data.unlabelled for text in texts], bool)
         missing = numbers.measure("label", lambda array: array.is_null())
-        too_large = ~(np.abs(numbers.measure("label", lambda array: array.fill_null(0))) < _LARGEST)
+        values = numbers.measure("label", lambda array: array.fill_null(0))
+        too_large = ~(np.abs(values) < _LARGEST)
         faults = faults_at(_NO_NUMBER, rows, missing & wanted, explain) + self.unlabelled(rows)
-        return numbers, faults + faults_at(_NOT_FINITE, rows, too_large & wanted, explain)
+        faults += faults_at(_NOT_FINITE, rows, too_large & wanted, explain)
+        return numbers, faults + faults_at(_TOTAL, rows, _is_total(values), explain)
 
     def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
         if self.spec.settings.config.get("num_labels", 1) != 1:
@@ -141,6 +151,12 @@ class Regression(Labelled):
     def recipe(self) -> dict[str, Any]:
         """The decimal mark belongs to a file, and the next one may have the other."""
         return {key: value for key, value in super().recipe().items() if key != "decimal"}
+
+
+def _is_total(values: Any) -> Mask:
+    enough = np.count_nonzero(values) >= _ROWS_TO_TELL_A_TOTAL and np.isfinite(values).all()
+    is_sum = enough and values[-1] != 0 and np.isclose(values[-1], values[:-1].sum(), rtol=1e-6)
+    return np.asarray((np.arange(len(values)) == len(values) - 1) & is_sum)
 
 
 def _correlation(first: Any, second: Any) -> float:

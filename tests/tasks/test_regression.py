@@ -40,6 +40,12 @@ def test_a_label_that_is_no_finite_number_is_named(safetrain, bert, label, code)
     assert safetrain(*command, *outcome.pasted(code)).expect(0).report["splits"]["train"]["skipped"] == 1
 
 
+def test_a_spreadsheets_total_row_is_flagged(safetrain, bert):
+    outcome = safetrain("prepare", f"model={bert}", *table(*range(1, 10), 45)).expect(0)
+
+    assert outcome.finding("suspicious-labels")["examples"][0]["line"] == 11
+
+
 def test_labels_far_from_zero_are_flagged(safetrain, bert):
     outcome = safetrain("prepare", f"model={bert}", *table(250_000, 310_000, 190_000)).expect(0)
 
