@@ -28,7 +28,7 @@ NTREX = "data=ntrex/newstest2019-src.eng.txt data.target_file=ntrex/newstest2019
 RUNS = {
     "sms_spam": ("accuracy", "majority", f"{TINY} data=sms_spam", "train.epochs=1 train.lr=1e-3"),
     "entailment": ("accuracy", "majority", "model=minilm data=sick data.label=entailment_judgment", "train.epochs=1"),
-    "goemotions": ("micro_f1", "majority", f"{TINY} data=goemotions data.labels=goemotions/emotions.txt", "train.epochs=2 train.lr=2e-3"),
+    "goemotions": ("micro_f1", "majority", f"{TINY} data=goemotions data.labels=goemotions/emotions.txt", "train.epochs=2 train.lr=5e-4"),
     "relatedness": ("rmse", "mean", "model=minilm data=sick data.label=relatedness_score", "train.epochs=1"),
     "wnut17": ("f1", "untrained", f"{TINY} data=wnut17", "train.epochs=4 train.lr=1e-3"),
     "xquad": ("f1", "untrained", f"{TINY} data=xquad data.max_length=256", "train.epochs=4 train.lr=1e-3"),

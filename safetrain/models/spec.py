@@ -54,6 +54,8 @@ class ModelSpec:
     processor: Any = None
     # Ids that end an answer in the training rows, besides the config's.
     stop_ids: tuple[int, ...] = ()
+    # The best constant answer for each output, at which a new head starts.
+    prior: tuple[float, ...] = ()
 
     @classmethod
     def load(cls, settings: ModelConfig) -> "ModelSpec":

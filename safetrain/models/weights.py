@@ -18,6 +18,8 @@ from safetrain.models.spec import Head, ModelSpec
 from safetrain.models.special_tokens import as_ids
 
 _WEIGHTS_SAMPLED = 4096
+# A new head moves about this far in a usual run.
+WITHIN_REACH = 100
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = Fa
         parameter.requires_grad_(parameter.is_floating_point() and name not in spec.fixed)
     new = [name for name, parameter in model.named_parameters() if name in unfilled and parameter.requires_grad]
     findings = _check_backbone(model, {name: unfilled[name] for name in new}, spec)
+    findings += _start_at_prior(model, new, spec)
     architecture, fingerprint = type(model).__name__, _fingerprint(model, spec, new)
     if config.train.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
@@ -99,6 +102,22 @@ def _instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfMod
         model.resize_token_embeddings(spec.config.vocab_size)
         model.config.pad_token_id = pad
     return model, unfilled
+
+
+def _start_at_prior(model: HfModel, new: list[str], spec: ModelSpec) -> list[Finding]:
+    """Otherwise the first steps push the whole backbone towards one constant answer, and it may never recover."""
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    name, last = layers[-1] if layers else ("", None)
+    if not spec.prior or last is None or last.out_features != len(spec.prior):
+        return []
+    if spec.settings.pretrained and f"{name}.weight" not in new:
+        return []
+    if last.bias is not None:
+        last.bias.data.copy_(torch.tensor(spec.prior))
+    elif abs(spec.prior[0]) > WITHIN_REACH:
+        message = f"the labels lie around {spec.prior[0]:g}, and this model's head has no bias and starts near 0"
+        return [Finding("suspicious-labels", "warning", message, "subtract their mean")]
+    return []
 
 
 def _fingerprint(model: HfModel, spec: ModelSpec, new: list[str]) -> str:

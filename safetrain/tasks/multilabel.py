@@ -114,7 +114,11 @@ class Multilabel(Labelled):
             message = f"the column {next(iter(splits.values())).user_column('label')} has fewer than two classes"
             raise refusal("task-mismatch", message, "set data.label to the column that holds the labels")
         set_classes(self.spec, self.labels)
-        return [*doubtful_classes(self.classes), *self._never_several(splits["train"])] if "train" in splits else []
+        if "train" not in splits:
+            return []
+        sizes = np.array([self.classes.sizes("train").get(name, 0) for name in self.labels])
+        self.spec.prior = tuple(np.log((sizes + 1) / (np.maximum(len(splits["train"]) - sizes, 0) + 1)).tolist())
+        return [*doubtful_classes(self.classes), *self._never_several(splits["train"])]
 
     def _never_several(self, train: Rows) -> list[Finding]:
         if train.lengths("label").min() != 1 or train.lengths("label").max() != 1:

@@ -18,6 +18,7 @@ from safetrain.findings import Example, Finding, refusal, usage_error
 from safetrain.findings.text import shorten
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
+from safetrain.models.weights import WITHIN_REACH
 from safetrain.tasks.base import Outputs, Scored, only
 from safetrain.tasks.batch import Batch
 from safetrain.tasks.classes import set_classes
@@ -46,8 +47,6 @@ _TOTAL = Cause(
 _ROWS_TO_TELL_A_TOTAL = 8
 # The loss squares the error in fp32.
 _LARGEST = 1e18
-# A new head starts near 0, and moves about this far in a usual run.
-_WITHIN_REACH = 100
 
 
 def number_columns(source: Source, taken: tuple[str, ...] = ()) -> list[str]:
@@ -116,9 +115,10 @@ class Regression(Labelled):
         if values.min() == values.max():
             message = f"every training row has the same label, {values[0]:g}"
             return [Finding("suspicious-labels", "error", message, "set data.label to the column to learn")]
-        if np.abs(values).mean() > _WITHIN_REACH:
-            message = f"the labels run from {values.min():g} to {values.max():g}, and a new head starts near 0"
-            why = "training would be spent on reaching their mean"
+        self.spec.prior = (float(values.mean()),)
+        if values.std() > WITHIN_REACH:
+            message = f"the labels run from {values.min():g} to {values.max():g}"
+            why = "a new head starts at their mean, and a usual run moves it by far less than that"
             return [Finding("suspicious-labels", "warning", message, "scale them to about 1, or take logarithms", why)]
         return []
 

@@ -74,3 +74,11 @@ def test_scores_are_scikit_learns_on_the_predictions(safetrain, bert, tmp_path):
         rel=1e-2 if trained.config["device"] == "cuda" else 1e-4,
     )
     assert trained.report["metrics"]["validation"]["micro_f1"] > 0
+
+
+def test_a_new_head_starts_at_each_classes_share(safetrain, bert, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{"text": f"w{i}", "labels": own} for i, own in enumerate(SETS)])
+
+    outcome = safetrain(f"model={bert}", f"data={data}", "data.validation_fraction=0", "train.lr=0").expect(0)
+
+    assert outcome.weights["classifier.bias"].sigmoid().tolist() == pytest.approx([13 / 26, 9 / 26, 9 / 26])

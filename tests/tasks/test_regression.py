@@ -46,7 +46,7 @@ def test_a_spreadsheets_total_row_is_flagged(safetrain, bert):
     assert outcome.finding("suspicious-labels")["examples"][0]["line"] == 11
 
 
-def test_labels_far_from_zero_are_flagged(safetrain, bert):
+def test_labels_far_apart_are_flagged(safetrain, bert):
     outcome = safetrain("prepare", f"model={bert}", *table(250_000, 310_000, 190_000)).expect(0)
 
     assert outcome.finding("suspicious-labels")["severity"] == "warning"
@@ -69,3 +69,12 @@ def test_scores_are_scipys_on_the_predictions(safetrain, bert, tmp_path):
         },
         rel=1e-4,
     )
+
+
+def test_a_new_head_starts_at_the_mean_or_says_that_it_cannot(safetrain, bert, llama):
+    command = [*table(1990, 2000, 2010), "data.validation_fraction=0", "train.lr=0", "train.max_steps=1"]
+
+    with_bias, without = (safetrain(f"model={model}", *command).expect(0) for model in (bert, llama))
+
+    assert (with_bias.codes, with_bias.weights["classifier.bias"].tolist()) == ([], [2000])
+    assert "no bias" in without.finding("suspicious-labels")["message"]
