@@ -1,4 +1,4 @@
-"""One short run for each task on real data, beside its baseline: `python benchmarks/tasks.py DATA_FOLDER [NAME ...]`.
+"""One short run for each task on real data, beside its baseline: `python -m benchmarks.tasks DATA_FOLDER [NAME ...]`.
 
 DATA_FOLDER holds the public data sets that docs/measurements.md lists, a folder each.
 """
@@ -9,7 +9,6 @@ import os
 import shlex
 import sys
 import tempfile
-import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -63,10 +62,9 @@ def baseline(kind, command, metric):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    print("| Command | Validation | Baseline | Time |\n|---|---|---|---|")
+    print("| Command | Validation | Baseline |\n|---|---|---|")
     for name in sys.argv[2:] or RUNS:
         metric, kind, data, training = RUNS[name]
-        before, started = baseline(kind, data, metric), time.perf_counter()
+        before = baseline(kind, data, metric)
         after = trained(f"{data} {training}", metric)
-        seconds = time.perf_counter() - started
-        print(f"| `{data} {training}` | {metric} {after:.3f} | {kind} {before:.3f} | {seconds:.0f} s |", flush=True)
+        print(f"| `{data} {training}` | {metric} {after:.3f} | {kind} {before:.3f} |", flush=True)

@@ -4,16 +4,47 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from safetrain.api.checking import check, dry_run, limits
+    from safetrain.api.collator import ValidatedCollator
+    from safetrain.api.guard import guard
+    from safetrain.api.training import train
+    from safetrain.findings import Finding, Report, SafetrainError
+    from safetrain.models.limits import Limits
     from safetrain.strategies.replicas import DataParallel, patch_data_parallel
 
 __version__ = "0.1.0"
-__all__ = ["DataParallel", "patch_data_parallel"]
+__all__ = [
+    "DataParallel",
+    "Finding",
+    "Limits",
+    "Report",
+    "SafetrainError",
+    "ValidatedCollator",
+    "check",
+    "dry_run",
+    "guard",
+    "limits",
+    "patch_data_parallel",
+    "train",
+]
 
 # Each name is imported on first use, so that `import safetrain` does not import torch.
-_HOMES = dict.fromkeys(__all__, "safetrain.strategies.replicas")
+_HOMES = {
+    **dict.fromkeys(("check", "dry_run", "limits"), "api.checking"),
+    **dict.fromkeys(("Finding", "Report", "SafetrainError"), "findings"),
+    **dict.fromkeys(("DataParallel", "patch_data_parallel"), "strategies.replicas"),
+    "ValidatedCollator": "api.collator",
+    "guard": "api.guard",
+    "train": "api.training",
+    "Limits": "models.limits",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'safetrain' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"safetrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from torch import Tensor
-
-from safetrain.checks.rules import Ragged, Rule, rules_for
+from safetrain.checks.ragged import Ragged
+from safetrain.checks.rules import Rule, rules_for
 from safetrain.checks.scan import example_of
 from safetrain.data.rows import Ints, Rows
 from safetrain.findings import Finding, SafetrainError
@@ -27,8 +25,9 @@ class Collator:
         batch = task.collate(rows, indices, seed)
         names = tuple(batch.inputs)
         if names not in self._rules:
-            self._rules[names] = rules_for(list(names), self._limits, task.head.labels_per_token, task.has_targets)
-        columns = {name: _ragged(tensor) for name, tensor in batch.inputs.items()}
+            lists = [name for name in names if batch.inputs[name].dim() > 1]
+            self._rules[names] = rules_for(names, task.per_token(lists), self._limits, task.has_targets)
+        columns = {name: Ragged.of_tensor(each) for name, each in batch.inputs.items() if not each.is_floating_point()}
         findings = []
         for rule in self._rules[names]:
             if breach := rule.apply(columns):
@@ -39,7 +38,3 @@ class Collator:
         if findings:
             raise SafetrainError.of(*findings)
         return batch
-
-
-def _ragged(tensor: Tensor) -> Ragged:
-    return Ragged(tensor.numpy().reshape(-1), np.arange(len(tensor) + 1) * (tensor.numel() // len(tensor)))

@@ -19,6 +19,8 @@ _WILD = 16
 def diagnose(rule: Rule, extreme: int, task: Task, twin: Twin, limits: Limits) -> Cause:
     """`extreme` is the largest value or length that breaks the rule."""
     cause, spec = rule.cause(), task.spec
+    if cause.code in task.config.checks.allow:
+        return replace(cause, severity="warning")  # Its rows stay, and the waiver makes a note of it.
     if isinstance(rule, FitsBudget):
         model_limit = limits.max_length if rule.column == "input_ids" else limits.max_target_length
         return replace(cause, cure=f"{rule.why}={min(extreme, model_limit or extreme)}")

@@ -1,13 +1,16 @@
 """The rules that rows and batches must keep, each written once against a model's limits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from safetrain.checks.ragged import Columns
 from safetrain.data.faults import Cause
-from safetrain.data.rows import Ints, Mask
+from safetrain.data.rows import Ints
 from safetrain.models.limits import Bound, Limits
 from safetrain.tasks.batch import IGNORED
 from safetrain.tasks.budget import explain_length
@@ -22,42 +25,23 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Ragged:
-    """A column of integer lists, from Arrow or from a tensor: row i is values[offsets[i]:offsets[i + 1]]."""
-
-    values: Ints
-    offsets: Ints
-
-    @property
-    def lengths(self) -> Ints:
-        return np.diff(self.offsets)
-
-    def first_in_each_row(self, wrong: Mask) -> tuple[Ints, Ints]:
-        """The rows that hold a wrong value, and where in `values` each one's first is."""
-        places = np.flatnonzero(wrong)
-        rows, first = np.unique(np.searchsorted(self.offsets, places, side="right") - 1, return_index=True)
-        return rows, places[first]
-
-    def count_in_each_row(self, marked: Mask) -> Ints:
-        return np.diff(np.concatenate([[0], np.cumsum(marked)])[self.offsets])
-
-
-@dataclass(frozen=True)
 class Breach:
     """The rows that break a rule, with the value at fault in each, and a second number that explains it."""
 
     rows: Ints
-    values: Ints
+    values: NDArray[Any]
     context: Ints
     extreme: int = 0
-
-
-Columns = Mapping[str, Ragged]
 
 
 @dataclass(frozen=True)
 class Rule(ABC):
     column: str
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The columns that it looks at, where they are present."""
+        return (self.column,)
 
     @abstractmethod
     def apply(self, columns: Columns) -> Breach | None: ...
@@ -70,16 +54,21 @@ class Rule(ABC):
         """What is wrong with one row, to follow the column's name."""
 
 
-def _cause(code: str, what: str, why: str, advice: str) -> Cause:
+def row_cause(code: str, what: str, why: str, advice: str) -> Cause:
     return Cause(code, f"row has {what}", f"rows have {what}", why, advice=advice)
 
 
 @dataclass(frozen=True)
 class InTable(Rule):
-    """`below` picks the side, since a negative id has other causes and cures than a large one."""
+    """`below` picks the side, since a negative id has other causes and cures than a large one.
+
+    `role` is the usual name of such an input, whatever this one is called. `ignored` is what a loss passes over.
+    """
 
     bound: Bound
     below: bool
+    role: str
+    ignored: int | None
 
     def apply(self, columns: Columns) -> Breach | None:
         cells = columns[self.column]
@@ -87,19 +76,20 @@ class InTable(Rule):
         if not len(values) or (values.min() >= 0 if self.below else values.max() < self.bound.limit):
             return None
         wrong = values < 0 if self.below else values >= self.bound.limit
-        rows, places = cells.first_in_each_row(wrong & (values != IGNORED) if self.column == "labels" else wrong)
+        rows, places = cells.first_in_each_row(wrong if self.ignored is None else wrong & (values != self.ignored))
         return Breach(rows, values[places], places - cells.offsets[rows], int(values.max())) if len(rows) else None
 
     def cause(self) -> Cause:
-        code, value, table = _KINDS.get(self.column, ("index-out-of-range", f"value in {self.column}", "table"))
+        code, value, table = _KINDS.get(self.role, ("index-out-of-range", f"value in {self.column}", "table"))
         limit, size = self.bound.limit, self.bound.size or self.bound.limit
         why = f"{self.bound.table or f'the {table}'} has {size} row{'s' if size != 1 else ''}"
         if not self.below:
             what = f"a {value} that the model's {table} lacks (it takes 0 to {limit - 1})"
-            return _cause(code, what, why, f"make every {value} less than {limit}")
-        if self.column == "labels":
-            return _cause(code, "a negative label", f"{why}, and the loss ignores only -100", "write -100 for no label")
-        return _cause(code, f"a negative {value}", why, "keep -100 to the labels, and pad inputs with the pad id")
+            return row_cause(code, what, why, f"make every {value} less than {limit}")
+        if self.ignored is not None:
+            why, advice = f"{why}, and the loss ignores only {self.ignored}", f"write {self.ignored} for no label"
+            return row_cause(code, "a negative label", why, advice)
+        return row_cause(code, f"a negative {value}", why, "keep -100 to the labels, and pad inputs with the pad id")
 
     def detail(self, value: int, context: int) -> str:
         return f"has {value} at position {context}; the table has {self.bound.limit} ids, 0 to {self.bound.limit - 1}"
@@ -112,21 +102,31 @@ class FitsPositions(Rule):
     bound: Bound
     why: str
     free_padding: int | None = None
+    is_target: bool = False
+    in_batch: bool = False
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.column, "attention_mask")
 
     def apply(self, columns: Columns) -> Breach | None:
         cells, mask = columns[self.column], columns.get("attention_mask")
         lengths = cells.lengths
         if lengths.max(initial=0) <= self.bound.limit:
             return None
-        if self.free_padding is not None and mask is not None and np.array_equal(mask.offsets, cells.offsets):
+        if self.free_padding is not None and mask is not None and cells.lines_up_with(mask):
             lengths = lengths - cells.count_in_each_row((cells.values == self.free_padding) & (mask.values == 0))
+        elif mask is not None and cells.lines_up_with(mask) and not self.is_target:
+            # In a batch, one long row makes all the others as long.
+            own = cells.count_in_each_row(mask.values != 0)
+            lengths = own if self.in_batch and own.max() > self.bound.limit else lengths
         rows = np.flatnonzero(lengths > self.bound.limit)
         return Breach(rows, lengths[rows], lengths[rows], int(lengths.max())) if len(rows) else None
 
     def cause(self) -> Cause:
-        side, limit = "tokens" if self.column == "input_ids" else "target tokens", self.bound.limit
+        side, limit = "target tokens" if self.is_target else "tokens", self.bound.limit
         what = f"more {side} than this model has positions for ({limit})"
-        return _cause("sequence-too-long", what, self.why, f"cut the rows to {limit} tokens")
+        return row_cause("sequence-too-long", what, self.why, f"cut the rows to {limit} tokens")
 
     def detail(self, value: int, context: int) -> str:
         return f"has {value} tokens; the limit is {self.bound.limit}"
@@ -141,12 +141,16 @@ class FitsBudget(FitsPositions):
             f"more tokens than {self.why} allows ({self.bound.limit})",
             f"cut the rows to {self.bound.limit} tokens",
         )
-        return _cause("sequence-too-long", what, "tokenised rows are never cut", advice)
+        return row_cause("sequence-too-long", what, "tokenised rows are never cut", advice)
 
 
 @dataclass(frozen=True)
 class SameLength(Rule):
     other: str
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.column, self.other)
 
     def apply(self, columns: Columns) -> Breach | None:
         own, others = columns[self.column].lengths, columns[self.other].lengths
@@ -155,7 +159,7 @@ class SameLength(Rule):
 
     def cause(self) -> Cause:
         what = f"{self.column} and {self.other} of different lengths"
-        return _cause("malformed-row", what, "", f"give {self.column} one value for each token")
+        return row_cause("malformed-row", what, "", f"give {self.column} one value for each token")
 
     def detail(self, value: int, context: int) -> str:
         return f"has {value} values; {self.other} has {context}"
@@ -172,7 +176,7 @@ class HasTokens(Rule):
         return Breach(rows, counts[rows], counts[rows]) if len(rows) else None
 
     def cause(self) -> Cause:
-        return _cause("malformed-row", "no tokens to attend to", "", "remove the rows")
+        return row_cause("malformed-row", "no tokens to attend to", "", "remove the rows")
 
     def detail(self, value: int, context: int) -> str:
         return "is all zeros" if self.column == "attention_mask" else "is empty"
@@ -186,7 +190,7 @@ class ZeroOrOne(Rule):
         return Breach(rows, cells.values[places], places - cells.offsets[rows]) if len(rows) else None
 
     def cause(self) -> Cause:
-        return _cause(
+        return row_cause(
             "malformed-row", f"a value other than 0 and 1 in {self.column}", "", "write 1 for a token and 0 for padding"
         )
 
@@ -194,29 +198,48 @@ class ZeroOrOne(Rule):
         return f"has {value} at position {context}"
 
 
-def rules_for(columns: list[str], limits: Limits, labels_per_token: bool, has_targets: bool) -> list[Rule]:
+@dataclass(frozen=True)
+class Finite(Rule):
+    def apply(self, columns: Columns) -> Breach | None:
+        cells = columns[self.column]
+        # Minus infinity is how an additive mask hides a token.
+        wrong = np.isnan(cells.values) if self.column.endswith("mask") else ~np.isfinite(cells.values)
+        rows, places = cells.first_in_each_row(wrong)
+        return Breach(rows, cells.values[places], places - cells.offsets[rows]) if len(rows) else None
+
+    def cause(self) -> Cause:
+        why = "one such loss would turn every weight to NaN"
+        return row_cause(
+            "non-finite-data", f"a value in {self.column} that is not finite", why, "correct or remove the rows"
+        )
+
+    def detail(self, value: int, context: int) -> str:
+        return f"has {value} at position {context}"
+
+
+def table_rules(column: str, bound: Bound, role: str, ignored: int | None) -> list[Rule]:
+    return [InTable(column, bound, below, role, ignored) for below in (False, True)]
+
+
+def rules_for(columns: Sequence[str], per_token: Sequence[str], limits: Limits, has_targets: bool) -> list[Rule]:
     """The rules for rows with these integer columns. `has_targets` says that the labels are the decoder's side."""
-    if "input_ids" not in columns:
-        return [
-            InTable(name, limits.values[name], below)
-            for name in columns
-            if name in limits.values
-            for below in (False, True)
-        ]
-    rules: list[Rule] = [HasTokens("input_ids")]
+    rules: list[Rule] = [HasTokens("input_ids")] if "input_ids" in columns else []
     for column in columns:
         if bound := limits.values.get(column):
-            rules += [InTable(column, bound, below=False), InTable(column, bound, below=True)]
+            rules += table_rules(column, bound, column, IGNORED if column.endswith(("label", "labels")) else None)
+    if "input_ids" not in columns:
+        return rules
+    for column in per_token:
         if column == "attention_mask":
             rules += [HasTokens(column), ZeroOrOne(column)]
         if column.startswith("decoder_") and has_targets and "labels" in columns:
             rules.append(SameLength(column, "labels"))
-        elif column != "input_ids" and (column != "labels" or (labels_per_token and not has_targets)):
+        elif column != "input_ids" and (column != "labels" or not has_targets):
             rules.append(SameLength(column, "input_ids"))
     if limits.length:
         # Given position ids are checked against their table, but the model may have other limits on length.
         free = None if limits.padding_takes_positions or "position_ids" in columns else limits.pad_token_id
         rules.append(FitsPositions("input_ids", limits.length, explain_length(limits.length, limits), free))
-    if limits.target_length and has_targets and "labels" in columns:
-        rules.append(FitsPositions("labels", limits.target_length, explain_length(limits.target_length, limits)))
+    if (bound := limits.target_length) and has_targets and "labels" in columns:
+        rules.append(FitsPositions("labels", bound, explain_length(bound, limits), is_target=True))
     return rules

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import repeat, takewhile
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from safetrain.checks.rules import Breach, Ragged, Rule
+from safetrain.checks.census import SAMPLED_ROWS, Census
+from safetrain.checks.meaning import Conventions
+from safetrain.checks.ragged import Ragged
+from safetrain.checks.rules import Breach, Rule
 from safetrain.data.faults import Cause, Fault
-from safetrain.data.rows import Rows
+from safetrain.data.names import TEXT_NAMES, named
+from safetrain.data.rows import Rows, place_of
 from safetrain.findings import Example, Finding
+from safetrain.models.special_tokens import as_ids
+from safetrain.tasks.base import Task
 from safetrain.tasks.batch import IGNORED
 
 
@@ -34,32 +40,57 @@ def no_targets(rows: Rows) -> list[Finding]:
     """Single rows may lack targets, as short masked ones do; a whole split may not."""
     if "labels" not in rows.columns or not len(rows) or pa.types.is_fixed_size_list(rows.column("labels").type):
         return []
-    if any((_ragged(chunk["labels"]).values != IGNORED).any() for chunk in rows.chunks("labels")):
+    if any((Ragged.of_arrow(chunk["labels"]).values != IGNORED).any() for chunk in rows.chunks("labels")):
         return []
     message = f"every label of the {rows.split} split is -100, which the loss ignores"
     where = rows.example(0, rows.user_column("labels"), IGNORED)
     return [Finding("no-target-tokens", "error", message, "correct the labels", count=len(rows), examples=(where,))]
 
 
+def conventions(task: Task) -> Conventions:
+    config, tokenizer, head = task.spec.config, task.spec.tokenizer, task.head
+    ends = [*task.spec.stop_ids, *as_ids(getattr(tokenizer or config, "eos_token_id", None))]
+    start = getattr(tokenizer, "cls_token_id", None) or getattr(tokenizer or config, "bos_token_id", None)
+    known = Conventions(
+        None, getattr(config, "pad_token_id", None), start, tuple(dict.fromkeys(ends)), head.writes_words
+    )
+    if not head.labels_per_token:
+        return known
+    return replace(known, targets="decoder" if task.has_targets else "next" if task.predicts_next else "own")
+
+
+def take_census(task: Task, rows: Rows) -> list[Finding]:
+    if not task.head.reads_text:
+        return []
+    census = Census(conventions(task), task.spec.tokenizer)
+    names = [name for name in ("input_ids", "attention_mask", "labels") if name in rows.columns]
+    for chunk in rows.chunks(*names):
+        census.add({name: Ragged.of_arrow(chunk[name]) for name in names})
+        if census.is_complete or not task.tokenised:
+            break
+    # Tokenised rows often keep their text beside them.
+    columns = named(rows.source.columns, TEXT_NAMES) if task.tokenised else []
+    first = next(rows.source.read()) if len(columns) == 1 else None
+    given = (
+        dict(zip(map(place_of, first.files or repeat(0), first.rows), first.cells(columns[0]), strict=True))
+        if first
+        else {}
+    )
+    texts = list(takewhile(lambda text: isinstance(text, str), map(given.get, rows.places[:SAMPLED_ROWS].tolist())))
+    return census.findings(rows.example, [str(text) for text in texts], own_ids=not task.tokenised)
+
+
 def _breaches(rows: Rows, rules: list[Rule]) -> dict[Rule, Breach]:
     parts: dict[Rule, list[Breach]] = {rule: [] for rule in rules}
-    names = list(dict.fromkeys(rule.column for rule in rules))
-    names += [name for name in {getattr(rule, "other", rule.column) for rule in rules} if name not in names]
+    names = [name for name in rows.columns if any(name in rule.reads for rule in rules)]
     start = 0
     for chunk in rows.chunks(*names) if rules else ():
-        columns = {name: _ragged(chunk[name]) for name in names}
+        columns = {name: Ragged.of_arrow(chunk[name]) for name in names}
         for rule in rules:
             if breach := rule.apply(columns):
                 parts[rule].append(replace(breach, rows=breach.rows + start))
         start += chunk.num_rows
     return {rule: _joined(found) for rule, found in parts.items() if found}
-
-
-def _ragged(array: pa.Array) -> Ragged:
-    if not pa.types.is_nested(array.type):
-        return Ragged(array.to_numpy(), np.arange(len(array) + 1))
-    offsets = np.concatenate([[0], np.cumsum(pc.list_value_length(array).to_numpy())])
-    return Ragged(array.flatten().to_numpy(), offsets)
 
 
 def _joined(parts: list[Breach]) -> Breach:

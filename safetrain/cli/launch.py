@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from safetrain.config.schema import Config
@@ -40,7 +40,7 @@ def ranks_to_start(config: Config) -> int:
     return max(torch.cuda.device_count(), 1)
 
 
-def launch(argv: Sequence[str], count: int) -> int:
+def launch(argv: Sequence[str], count: int, variables: Mapping[str, str] | None = None) -> int:
     """Run the same command on each rank, and return their exit status. No rank outlives this call."""
     ranks: list[subprocess.Popen[bytes]] = []
     signalled: list[int] = []
@@ -54,7 +54,7 @@ def launch(argv: Sequence[str], count: int) -> int:
         try:
             for rank in range(count):
                 environment = rank_environment(rank, count, Path(folder) / "store")
-                ranks.append(subprocess.Popen([*PROGRAM, *argv], env=environment))
+                ranks.append(subprocess.Popen([*PROGRAM, *argv], env=environment | dict(variables or {})))
             return _supervise(ranks, signalled)
         finally:
             for process in ranks:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from typing import Any, Literal, get_args, get_origin
 
 from safetrain.config.schema import Config, Section
@@ -36,6 +37,11 @@ def defaults() -> dict[str, Any]:
     return tree
 
 
+def flattened(config: Config) -> dict[str, Any]:
+    tree = config.model_dump()
+    return {name: reduce(getitem, name.split("."), tree) for name in keys()}
+
+
 def unknown_key(name: str) -> SafetrainError:
     # A right name in the wrong section, or in none, is likelier than a far-off spelling.
     last = name.rpartition(".")[2]
@@ -47,7 +53,8 @@ def unknown_key(name: str) -> SafetrainError:
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[Key]:
-    for name, field in section.model_fields.items():
+    for attribute, field in section.model_fields.items():
+        name = field.alias or attribute
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from _walk(field.annotation, f"{prefix}{name}.")
             continue

@@ -23,7 +23,7 @@ def rewrite(argument: str, sweeping: bool = False) -> str:
         raise usage_error(f"{argument} is neither a command nor a setting", hint)
     name = name.lstrip("+")
     is_section = any(key.startswith(f"{name}.") for key in keys())
-    if name.startswith("model.config.") or (is_section and value.startswith("{") and not exists(value)):
+    if name.startswith(("model.config.", "collator.")) or (is_section and value.startswith("{") and not exists(value)):
         return f"++{name}={value}"
     if name in SHORTHANDS:
         name = f"{name}.{SHORTHANDS[name]}"

@@ -38,13 +38,20 @@ SHORTHANDS = {"model": "name", "data": "path", "adapter": "name", "strategy": "n
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        serialize_by_alias=True,
     )
 
 
 class ModelConfig(Section):
     name: Text
     """A preset, a hub id or a folder; `model=` is short for this."""
+    target: Text | None = Field(default=None, alias="_target_")
+    """Your own subclass of a transformers model, as `module.Class`, to load the checkpoint into."""
     tokenizer: Text | None = None
     """Another tokenizer than the model's; `none` for tokenised rows that have no tokenizer."""
     revision: Text | None = None
@@ -265,6 +272,8 @@ class Config(Section):
     task: TaskName = "auto"
     """`auto` goes by the columns and the model."""
     data: DataConfig
+    collator: dict[str, Any] = {}
+    """`collator._target_` names your own collator, a class or a function. Other keys under it are its arguments."""
     checks: ChecksConfig = ChecksConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()

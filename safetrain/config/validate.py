@@ -31,7 +31,7 @@ def validate(tree: dict[str, Any]) -> Config:
         except ValidationError as error:
             problems = list(_explain(error))
         else:
-            problems = [*_check_waivers(config), *_check_reading(config), *_check_adapter(config)]
+            problems = [*check_waivers(config.checks.allow), *_check_reading(config), *_check_adapter(config)]
     if problems:
         raise SafetrainError.of(*(finding for problem in problems for finding in problem.report.findings))
     return config
@@ -51,8 +51,8 @@ def _explain(error: ValidationError) -> Iterator[SafetrainError]:
         yield usage_error(f"{name} cannot be {value!r}", f"it should be {', or '.join(dict.fromkeys(forms))}")
 
 
-def _check_waivers(config: Config) -> Iterator[SafetrainError]:
-    for name in config.checks.allow:
+def check_waivers(allowed: list[str]) -> Iterator[SafetrainError]:
+    for name in allowed:
         if name not in codes():
             guess = nearest(name, codes())
             fix = f"did you mean {guess}?" if guess else "`safetrain explain` lists the codes"

@@ -18,7 +18,7 @@ TEXT = pa.large_string()
 INTEGERS = pa.large_list(pa.int64())
 TEXTS = pa.large_list(TEXT)
 
-_TYPES = {"integers": INTEGERS, "classes": TEXTS, "words": TEXTS, "bytes": pa.large_binary()}
+_TYPES = {"integers": INTEGERS, "integer": pa.int64(), "classes": TEXTS, "words": TEXTS, "bytes": pa.large_binary()}
 
 
 class _WrongCellError(ValueError):
@@ -158,6 +158,7 @@ _CONVERTERS: dict[Kind, Callable[[Any], Any]] = {
     "classes": _classes,
     "words": _words,
     "integers": _integers,
+    "integer": lambda cell: _integers(cell if cell is None else [cell])[0],
     "json": _json,
     "bytes": _bytes,
     "absent": _absent,

@@ -9,7 +9,9 @@ from safetrain.data.source import Source
 from safetrain.findings import SafetrainError, refusal, usage_error
 from safetrain.findings.text import listed, nearest, override
 
-Kind = Literal["text", "any text", "class", "scalar", "classes", "words", "integers", "json", "bytes", "absent"]
+Kind = Literal[
+    "text", "any text", "class", "scalar", "classes", "words", "integers", "integer", "json", "bytes", "absent"
+]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,21 @@
 """The record of a run, and the exception that carries one."""
 
+import base64
+import html
+import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from safetrain.findings.codes import INVALID_CONFIG
 from safetrain.findings.finding import Example, Finding
-from safetrain.findings.text import render
+from safetrain.findings.text import counted, format_metrics, printable, render
 
 FORMAT = 1
+
+_COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#6e7781", "ok": "#1a7f37"}
+_CARRIED = "safetrain report: "
 
 Status = Literal["checked", "refused", "finished", "failed", "interrupted"]
 DryRun = Literal["passed", "failed", "not run"]
@@ -55,13 +63,50 @@ class Report:
             "traceback": self.traceback,
         }
 
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Report":
+        plain = {key: value for key, value in data.items() if key in cls.__dataclass_fields__}
+        plain["findings"] = [Finding.from_dict(finding) for finding in data["findings"]]
+        plain["checks_not_run"] = {each["check"]: each["reason"] for each in data["checks_not_run"]}
+        return cls(**plain, dry_runs=[rank["dry_run"] for rank in data["ranks"]])
+
+    def __str__(self) -> str:
+        return "\n".join(text for _, text in self._parts())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        style = "margin:4px 0;padding:4px 10px;white-space:pre-wrap;border-left:4px solid"
+        return "".join(
+            f'<pre style="{style} {_COLOURS[kind]}">{html.escape(text)}</pre>' for kind, text in self._parts()
+        )
+
+    def _parts(self) -> list[tuple[str, str]]:
+        """What people are shown, each part with its severity."""
+        parts: list[tuple[str, str]] = [(finding.severity, render(finding)) for finding in self.findings]
+        parts += [("note", printable(f"not run: {check} ({why})")) for check, why in self.checks_not_run.items()]
+        for split, metrics in self.metrics.items():
+            parts.append(("note", f"{split}:  {format_metrics(metrics)}"))
+        rows = sum(split["rows"] for split in self.splits.values())
+        errors = counted(sum(finding.severity == "error" for finding in self.findings), "error")
+        verdict = f"{self.status}: {errors}" + (f" in {counted(rows, 'row')}" if rows else "")
+        return [*parts, ("ok" if self.ok else "error", verdict)]
+
 
 class SafetrainError(Exception):
     """Work stopped because of the findings in `report`."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report | str) -> None:
+        """A DataLoader raises a worker's error again from its printed form alone, so there that carries the report."""
+        if isinstance(report, str):
+            report = Report.from_dict(json.loads(base64.b64decode(re.findall(rf"{_CARRIED}([\w+/=]+)", report)[-1])))
         super().__init__(report)
         self.report = report
+
+    def for_another_process(self) -> "SafetrainError":
+        self.add_note(_CARRIED + base64.b64encode(json.dumps(self.report.to_dict()).encode()).decode())
+        return self
 
     def __str__(self) -> str:
         return "\n".join(render(finding) for finding in self.report.findings)

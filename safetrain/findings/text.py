@@ -1,9 +1,10 @@
 """Findings and users' values as terminal text."""
 
 import difflib
+import math
 import shlex
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from safetrain.findings.finding import Example, Finding
 
@@ -32,6 +33,10 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     names = [shorten(str(item)) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in metrics.items())
 
 
 def override(key: str, value: object) -> str:

@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+# Tokenizers that know of no limit report an enormous one.
+_NO_TOKENIZER_LIMIT = 10**8
 
 
 @dataclass(frozen=True)
@@ -31,3 +35,11 @@ class Limits:
     @property
     def max_target_length(self) -> int | None:
         return self.target_length.limit if self.target_length else None
+
+
+def stated_context(config: Any, tokenizer: Any = None) -> int | None:
+    """The length that a model was made for, as its config or else its tokenizer states it."""
+    keys = ("max_position_embeddings", "n_positions", "max_seq_len", "max_encoder_position_embeddings")
+    stated = [getattr(each, key, None) for each in (config, getattr(config, "text_config", None)) for key in keys]
+    stated.append(getattr(tokenizer, "model_max_length", None))
+    return next((int(n) for n in stated if isinstance(n, int) and 0 < n < _NO_TOKENIZER_LIMIT), None)

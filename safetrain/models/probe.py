@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from safetrain.models.limits import Bound, Limits
-from safetrain.models.twin import SHORT, Pass, Twin
+from safetrain.models.twin import SHORT, Twin
 from safetrain.models.watch import OverrunError
+from safetrain.models.watched import Pass
 
 # Larger than any table, and exact in float32.
 _HUGE = 1 << 24
@@ -34,9 +35,9 @@ def find_limits(twin: Twin, inputs: Iterable[str], context_length: int | None) -
     values = {name: bound for name in names if (bound := _value_bound(twin, name))}
     around_context = (context_length + 1, 2 * context_length) if context_length else ()
     tries = sorted({_USUAL_TRY, *(n for n in around_context if SHORT < n <= _LONGEST_TRY)})
-    length = _length_bound(lambda n: _try(twin, LENGTH, n), tries)
+    length = length_bound(lambda n: _try(twin, LENGTH, n), tries)
     has_targets = twin.config.is_encoder_decoder and twin.head.writes_words
-    target_length = _length_bound(lambda n: _try(twin, TARGET_LENGTH, n), tries) if has_targets else None
+    target_length = length_bound(lambda n: _try(twin, TARGET_LENGTH, n), tries) if has_targets else None
     pad = getattr(twin.config, "pad_token_id", None)
     padding_is_free = length is not None and pad is not None and _runs_padded(twin, length.limit, pad)
     return Limits(values, length, target_length, context_length, pad, not padding_is_free)
@@ -59,6 +60,8 @@ def stated_limits(twin: Twin, context_length: int | None) -> Limits:
 
 def growing_setting(twin: Twin, what: str, bound: Bound, needed: int) -> tuple[str, int] | None:
     """The config field and value that raise a bound to `needed`, proved on a twin that is built with them."""
+    if twin.construct is None:
+        return None
     fields = twin.config.to_dict()
     candidates = [key for key, value in fields.items() if type(value) is int and value in (bound.size, bound.limit)]
     # Likely names first, since each try builds a model. A width of 512 may well sit beside 512 positions.
@@ -66,7 +69,7 @@ def growing_setting(twin: Twin, what: str, bound: Bound, needed: int) -> tuple[s
         config, value = copy.deepcopy(twin.config), fields[key] + needed - bound.limit
         try:
             setattr(config, key, value)
-            grown = Twin(config, twin.head, twin.trust_remote_code)
+            grown = Twin.from_config(config, twin.head, twin.construct)
         except Exception:  # The wrong field, which the model does not accept at that size.
             continue
         if _try(grown, what, needed if what in (LENGTH, TARGET_LENGTH) else needed - 1).error is None:
@@ -100,7 +103,7 @@ def _value_bound(twin: Twin, name: str) -> Bound | None:
     return Bound(limit, failed.table or next((seen.table for seen in full if seen.table), None), failed.size)
 
 
-def _length_bound(run: Callable[[int], Pass], tries: list[int]) -> Bound | None:
+def length_bound(run: Callable[[int], Pass], tries: list[int], short: int = SHORT) -> Bound | None:
     """Tables whose index grows with the length suggest a limit; runs at L and L + 1 decide it.
 
     The suggestion alone would invent limits for relative buckets, and miss those that come from a slice.
@@ -117,7 +120,7 @@ def _length_bound(run: Callable[[int], Pass], tries: list[int]) -> Bound | None:
     def first_failing(lengths: Iterable[int]) -> int | None:
         return next((n for n in lengths if run(n).error), None)
 
-    suggested = growing(SHORT, 1)
+    suggested = growing(short, 1)
     failing = first_failing([*sorted(bound.limit + 1 for bound in suggested), *tries])
     if failing is None and not suggested:
         # A model that pads rows to a window shows no growth at short lengths.
@@ -125,7 +128,7 @@ def _length_bound(run: Callable[[int], Pass], tries: list[int]) -> Bound | None:
         failing = first_failing(sorted(bound.limit + 1 for bound in suggested))
     if failing is None:
         return None
-    limit = largest(lambda n: run(n).error is None, SHORT, failing, [failing - 1])
+    limit = largest(lambda n: run(n).error is None, short, failing, [failing - 1])
     return next((bound for bound in suggested if bound.limit == limit and bound.table), Bound(limit))
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+import torch
 import transformers
 
 from safetrain.config.schema import ModelConfig
 from safetrain.findings import Finding, refusal
 from safetrain.models.hub import HfConfig, Tokenizer, load_config, load_generation_config, load_recipe, load_tokenizer
-
-# Tokenizers that know of no limit report an enormous one.
-_NO_TOKENIZER_LIMIT = 10**8
+from safetrain.models.limits import stated_context
+from safetrain.models.own_code import own_model_class
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,7 @@ class ModelSpec:
 
     @property
     def context_length(self) -> int | None:
-        """The length that the model was made for, as its config or else its tokenizer states it."""
-        stated = [getattr(self.config, key, None) for key in ("max_position_embeddings", "n_positions", "max_seq_len")]
-        if self.tokenizer is not None:
-            stated.append(self.tokenizer.model_max_length)
-        return next((int(n) for n in stated if isinstance(n, int) and 0 < n < _NO_TOKENIZER_LIMIT), None)
+        return stated_context(self.config, self.tokenizer)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -111,11 +107,23 @@ class ModelSpec:
 
     def supports(self, head: Head) -> bool:
         remote = head.auto_class in (getattr(self.config, "auto_map", None) or {}) and self.settings.trust_remote_code
-        return remote or type(self.config) in getattr(transformers, head.mapping)
+        return remote or type(self.config) in getattr(transformers, head.mapping) or self.own_class is not None
+
+    @cached_property
+    def own_class(self) -> Any:
+        return own_model_class(self.settings)
+
+    def construct(self, head: Head, config: HfConfig, **arguments: Any) -> Any:
+        """A model with random weights."""
+        if self.own_class is not None:
+            config._attn_implementation = arguments.get("attn_implementation")  # As the Auto classes set it.
+            return self.own_class(config).float()
+        arguments = {"dtype": torch.float32, "trust_remote_code": self.settings.trust_remote_code, **arguments}
+        return getattr(transformers, head.auto_class).from_config(config, **arguments)
 
     def input_names(self, head: Head) -> list[str]:
         """The named arguments of the model's forward."""
-        model_class: Any = getattr(transformers, head.mapping).get(type(self.config), None)
+        model_class: Any = self.own_class or getattr(transformers, head.mapping).get(type(self.config), None)
         if isinstance(model_class, tuple | list):
             model_class = model_class[0]
         if model_class is None:

@@ -1,58 +1,51 @@
-"""A weightless copy of a model on the CPU, where an index out of range is an exception and not a dead GPU."""
+"""A weightless copy of a text model on the CPU, and valid rows of any size to try on it."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
+from safetrain.models.calling import argument_names, call_with_accepted
 from safetrain.models.hub import HfConfig
+from safetrain.models.randomness import random_state_kept
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import as_ids
-from safetrain.models.watch import Lookup, TooLargeError, Watch
+from safetrain.models.watched import Watched
 
 SHORT = 16
-_KEPT_LAYERS = 2
+
+Construct = Callable[[HfConfig], nn.Module]
 
 
-@dataclass(frozen=True)
-class Pass:
-    lookups: list[Lookup]
-    error: Exception | None
-
-
-class Twin:
-    def __init__(self, config: HfConfig, head: Head, trust_remote_code: bool) -> None:
-        self.config, self.head, self.trust_remote_code = copy.deepcopy(config), head, trust_remote_code
-        # Weights on the meta device would make the position ids meta too, and nothing could be checked.
-        with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
-            auto_class = getattr(transformers, head.auto_class)
-            self.model = auto_class.from_config(self.config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        self.model.eval()
-        self.fixed = frozenset(name for name, each in self.model.named_parameters() if not each.requires_grad)
-        for module in self.model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                zero = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
-                setattr(module, name, nn.Parameter(zero, requires_grad=False))
-        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
-        prefix = f"{self.model.base_model_prefix}."
-        self._names = {id(tensor): name.removeprefix(prefix).removesuffix(".weight") for name, tensor in tensors}
+class Twin(Watched):
+    def __init__(self, model: nn.Module, head: Head, construct: Construct | None = None) -> None:
+        """`construct` builds the same kind of model from another config."""
+        super().__init__(model, _call_with_ids)
+        self.head, self.construct, self.config = head, construct, config_of(self.model)
+        self.fixed = frozenset(name for name, each in model.named_parameters() if not each.requires_grad)
         if head.reads_text:
-            self._shorten()
+            self.shorten(lambda: self.run(self.inputs(), positions=()))
 
-    def run(self, inputs: Mapping[str, Tensor]) -> Pass:
-        watch = Watch(self._names)
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), watch:
-                self.model(**inputs)
-        except TooLargeError:
-            pass
-        except Exception as error:  # Whatever the model raises is the result of the experiment.
-            return Pass(watch.lookups, error.with_traceback(None))
-        return Pass(watch.lookups, None)
+    @classmethod
+    def from_config(cls, config: HfConfig, head: Head, construct: Construct) -> "Twin":
+        with random_state_kept(gpus=False), init_empty_weights(include_buffers=False):
+            model = construct(copy.deepcopy(config))
+        return cls(model, head, construct)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Twin":
+        """For a model whose head is not known: the first kind of labels with which it runs, or else none."""
+        twin = cls(model, Head("", "", "span"))
+        for targets in ("words", "class", "scores", "span"):
+            twin.head = Head("", "", targets)
+            if twin.run(twin.inputs()).error is None:
+                twin.shorten(lambda: twin.run(twin.inputs(), positions=()))
+                break
+        return twin
 
     def inputs(self, length: int = SHORT, target_length: int = SHORT) -> dict[str, Tensor]:
         """One valid row of the given size."""
@@ -68,23 +61,25 @@ class Twin:
 
     def _tokens(self, length: int) -> Tensor:
         # Padding takes no position in some models, and some heads look for the end token.
-        ends = as_ids(getattr(self.config, "eos_token_id", None))
-        pad = getattr(self.config, "pad_token_id", None)
+        text = self.config.get_text_config(decoder=True) if not self.config.is_encoder_decoder else self.config
+        ends, pad = as_ids(getattr(text, "eos_token_id", None)), getattr(text, "pad_token_id", None)
         tokens = torch.full((1, length), next(i for i in range(len(ends) + 2) if i != pad and i not in ends))
-        if self.config.is_encoder_decoder and ends and ends[0] != pad and ends[0] < self.config.vocab_size:
+        if self.config.is_encoder_decoder and ends and ends[0] != pad and ends[0] < getattr(text, "vocab_size", 0):
             tokens[0, -1] = ends[0]
         return tokens
 
-    def _shorten(self) -> None:
-        """Keep the first layers of each stack, since the rest repeat them; unless the model then fails to run."""
-        stacks = [m for m in self.model.modules() if isinstance(m, nn.ModuleList) and _repeats_one_layer(m)]
-        removed = [list(stack)[_KEPT_LAYERS:] for stack in stacks]
-        for stack in stacks:
-            del stack[_KEPT_LAYERS:]
-        if stacks and self.run(self.inputs()).error:
-            for stack, layers in zip(stacks, removed, strict=True):
-                stack.extend(layers)
+
+def config_of(model: nn.Module) -> HfConfig:
+    """That of the outermost transformers model in it, or an empty one."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return next((config for config in configs if isinstance(config, PreTrainedConfig)), None) or PreTrainedConfig()
 
 
-def _repeats_one_layer(stack: nn.ModuleList) -> bool:
-    return len(stack) > _KEPT_LAYERS and len({type(layer) for layer in stack}) == 1 and any(stack[0].children())
+def _call_with_ids(model: Any, inputs: Mapping[str, Tensor]) -> Any:
+    """Token ids go first, whatever the model calls them."""
+    names, inputs = argument_names(model), dict(inputs)
+    if "input_ids" in inputs and names and "input_ids" not in names:
+        inputs[names[0]] = inputs.pop("input_ids")
+    if "labels" in inputs and "labels" not in names and "decoder_input_ids" in names:
+        inputs["decoder_input_ids"] = inputs.pop("labels")
+    return call_with_accepted(model, inputs)

@@ -73,11 +73,11 @@ def frozen_dtype(spec: ModelSpec, config: Config) -> torch.dtype:
 def _instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfModel, dict[str, str]]:
     """The model, and for each weight that was not loaded the reason."""
     settings, config, base = spec.settings, copy.deepcopy(spec.config), adapter_base(spec.settings)
-    auto_class = getattr(transformers, head.auto_class)
+    auto_class = spec.own_class or getattr(transformers, head.auto_class)
     arguments: dict[str, Any] = {"dtype": dtype, "attn_implementation": settings.attention}
     with fetching(settings.name, "model"):
         if not settings.pretrained:
-            return auto_class.from_config(config, trust_remote_code=settings.trust_remote_code, **arguments), {}
+            return spec.construct(head, config, **arguments), {}
         pad = getattr(config, "pad_token_id", None)
         if spec.resized_from:
             config.vocab_size = spec.resized_from
@@ -131,14 +131,14 @@ def _fingerprint(model: HfModel, spec: ModelSpec, new: list[str]) -> str:
     return digest.hexdigest()[:12]
 
 
+def backbone_weights(model: HfModel) -> set[int]:
+    """By id(). Heads and poolers are expected to be new to a checkpoint. Tables and stacks of layers are not."""
+    parts = [module for module in model.base_model.modules() if isinstance(module, nn.Embedding | nn.ModuleList)]
+    return {id(parameter) for module in parts for parameter in module.parameters()}
+
+
 def _check_backbone(model: HfModel, unfilled: dict[str, str], spec: ModelSpec) -> list[Finding]:
-    """Heads and poolers are expected to be new. Tables and stacks of layers are not."""
-    core = {
-        id(parameter)
-        for module in model.base_model.modules()
-        if isinstance(module, nn.Embedding | nn.ModuleList)
-        for parameter in module.parameters()
-    }
+    core = backbone_weights(model)
     random = [name for name in unfilled if id(model.get_parameter(name)) in core]
     if not random:
         return []

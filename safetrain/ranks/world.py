@@ -6,6 +6,8 @@ from dataclasses import dataclass
 # Set by `nproc=N`, whose ranks meet in a file and so open no rendezvous port.
 STORE_FILE = "SAFETRAIN_STORE_FILE"
 LAUNCHER_PID = "SAFETRAIN_LAUNCHER_PID"
+# Where `safetrain.train` wants a copy of the report from the ranks that it started.
+REPORT_FILE = "SAFETRAIN_REPORT_FILE"
 # Set by a sweep for the process that runs one trial.
 TRIAL = "SAFETRAIN_TRIAL"
 

@@ -3,16 +3,19 @@
 import gc
 
 import numpy as np
+import torch
 
 from safetrain.checks.bad_rows import count_rows, skipped_rows
 from safetrain.config.schema import Config
-from safetrain.findings.text import counted
+from safetrain.findings import Report
+from safetrain.findings.text import counted, format_metrics
+from safetrain.models.randomness import random_state_kept
 from safetrain.ranks.pulse import TRAINING
 from safetrain.run.journal import Journal, Silence
 from safetrain.run.predictions import kept_columns, output_path, predictions, write_predictions
 from safetrain.run.preparation import Prepared
-from safetrain.run.progress import ProgressDisplay, counting_rows, format_metrics
-from safetrain.run.quiet import quieten_libraries
+from safetrain.run.progress import ProgressDisplay, counting_rows
+from safetrain.run.quiet import libraries_restored, quieten_libraries
 from safetrain.run.readiness import get_ready, get_rows, save_model
 from safetrain.run.session import Session
 from safetrain.training.best import Best
@@ -22,11 +25,24 @@ from safetrain.training.loop import Observer, fit, score, validate
 
 def execute(command: str, config: Config) -> int:
     """Run a command on this rank, and return the exit status that all ranks share."""
-    session = Session(command, config)
+    return _execute(Session(command, config))
+
+
+def execute_for_report(command: str, config: Config) -> Report:
+    """For a caller that lives on: its logging, random generators and torch settings are put back."""
+    session, deterministic = Session(command, config), torch.are_deterministic_algorithms_enabled()
+    with libraries_restored(), random_state_kept():
+        try:
+            _execute(session)
+        finally:
+            torch.use_deterministic_algorithms(deterministic)
+    return session.report
+
+
+def _execute(session: Session) -> int:
     quieten_libraries(show_downloads=session.world.is_main and session.terminal.out.is_interactive)
-    return session.execute(
-        {"prepare": prepare, "check": check, "train": train, "eval": assess, "predict": predict}[command]
-    )
+    commands = {"prepare": prepare, "check": check, "train": train, "eval": assess, "predict": predict}
+    return session.execute(commands[session.command])
 
 
 def prepare(session: Session) -> None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from safetrain.checks.bad_rows import count_rows, judge, left_out
 from safetrain.checks.cures import diagnose, tokenizer_against_table
+from safetrain.checks.leaks import leaks_between
+from safetrain.checks.meaning import PaddingMasked, meaning_rules
 from safetrain.checks.rules import FitsBudget, Rule, rules_for
-from safetrain.checks.scan import no_targets, scan
+from safetrain.checks.scan import conventions, no_targets, scan, take_census
 from safetrain.config.schema import Config
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column
@@ -72,7 +76,7 @@ def prepare_rows(
     if task.head.reads_text:
         settle_pad(spec)
     found += task.configure(splits)
-    found += spec.notes
+    found += [*spec.notes, *leaks_between(records)]
     report.labels = task.labels
 
     twin, limits, probed = _probe(task, splits, report, found)
@@ -93,6 +97,7 @@ def prepare_rows(
     if not any(finding.severity == "error" for finding in found):
         _require_rows(splits, [], config, found)
         found += [finding for rows in splits.values() for finding in no_targets(rows)]
+        found += take_census(task, splits[main]) if purpose != "predict" else []
         task.begin(splits[main], limits)
     return Prepared(
         task,
@@ -142,7 +147,7 @@ def _require_rows(splits: dict[str, Rows], faults: list[Fault], config: Config, 
 def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[Finding]) -> tuple[Twin, Limits, bool]:
     spec = task.spec
     with fetching(spec.settings.name, "model.config"):
-        twin = Twin(spec.config, task.head, spec.settings.trust_remote_code)
+        twin = Twin.from_config(spec.config, task.head, partial(spec.construct, task.head))
     spec.fixed = twin.fixed
     if not task.head.reads_text:
         return twin, Limits({"labels": Bound(spec.config.num_labels)}, None, None, None, None), False
@@ -166,7 +171,11 @@ def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[F
 
 def _rules(task: Task, rows: Rows, limits: Limits) -> list[Rule]:
     columns = [*task.input_columns(rows), *(name for name in rows.columns if name == "special_tokens_mask")]
-    rules = rules_for(columns, limits, task.head.labels_per_token, task.has_targets)
+    lists = [name for name in columns if pa.types.is_nested(rows.batches[0].schema.field(name).type)]
+    rules = rules_for(columns, task.per_token(lists), limits, task.has_targets)
+    if task.tokenised and not task.config.collator:
+        known = conventions(task)
+        rules += meaning_rules(columns, known) + ([PaddingMasked("input_ids", known)] if known.pad is not None else [])
     data = task.config.data
     for column, key, asked, limit in (
         ("input_ids", "data.max_length", data.max_length, limits.max_length),

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from safetrain.findings.text import format_metrics
 from safetrain.run.session import Session
 from safetrain.run.terminal import Terminal
 from safetrain.training.evaluation import Advance
@@ -16,10 +17,6 @@ from safetrain.training.step import StepResult
 _RECENT_STEPS = 20
 _LINES_A_RUN = 20
 _LONGEST_SILENCE = 60.0
-
-
-def format_metrics(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import transformers
-from huggingface_hub.utils.tqdm import enable_progress_bars
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 
 def quieten_libraries(show_downloads: bool) -> None:
@@ -24,3 +26,20 @@ def quieten_libraries(show_downloads: bool) -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed.*")
     # Layers' outputs are copied where they are views, and nothing writes to the model's own.
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
+
+
+@contextmanager
+def libraries_restored() -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in ("transformers", "huggingface_hub", "accelerate", "DeepSpeed")]
+    before = [(each.level, each.disabled) for each in loggers]
+    bars, no_downloads = transformers.logging.is_progress_bar_enabled(), are_progress_bars_disabled()
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        for logger, (level, disabled) in zip(loggers, before, strict=True):
+            logger.setLevel(level)
+            logger.disabled = disabled
+        if bars:
+            transformers.logging.enable_progress_bar()
+        (disable_progress_bars if no_downloads else enable_progress_bars)()

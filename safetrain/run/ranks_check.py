@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
 from importlib.metadata import version
-from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ import torch.distributed as dist
 import xxhash
 
 from safetrain import __version__
-from safetrain.config.keys import keys
+from safetrain.config.keys import flattened
 from safetrain.data.cache import cache_key
 from safetrain.findings import Finding, refusal
 from safetrain.models.weights import Built
@@ -39,7 +38,7 @@ _VISIBILITY_SECONDS = 5.0
 
 
 def compare_commands(session: Session) -> None:
-    settings = {name: attrgetter(name)(session.config) for name in keys()}
+    settings = flattened(session.config)
     libraries = [*_LIBRARIES, *(["deepspeed"] if session.config.strategy.name.startswith("zero") else [])]
     _compare(
         session,

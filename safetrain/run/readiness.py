@@ -4,13 +4,17 @@ import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from safetrain.checks.collator import Collator
+from safetrain.checks.own_collator import OwnCollator
+from safetrain.checks.trainable import bf16_in_fp16
 from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import listed
 from safetrain.models.export import export, export_encoding, needs_frozen_weights
+from safetrain.models.own_code import own_collator
 from safetrain.models.weights import Built, build_model
 from safetrain.ranks.pulse import DRY_RUN, PREPARATION
 from safetrain.run import ranks_check
@@ -60,15 +64,21 @@ def get_ready(session: Session) -> Ready:
     hardware = _settle_layout(session)
     prepared = get_rows(session)
     config, task = session.config, prepared.task
-    kind, collate = engine_class(config.strategy.name), Collator(task, prepared.limits)
+    kind, trains = engine_class(config.strategy.name), task.purpose == "train"
     budget = int(config.train.micro_batch_tokens) * len(hardware.replicas)
-    job = Job(config, task, prepared.splits, collate, session.group, budget, kind.in_lockstep)
-    trains = task.purpose == "train"
-    session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
     with session.together() as found:
-        ready = Ready(prepared, job, hardware, build_model(task.spec, task.head, config))
+        own = own_collator(config.collator, task.spec.tokenizer)
+        built = build_model(task.spec, task.head, config)
+        collate = Collator(task, prepared.limits) if own is None else OwnCollator(own, task, built.model)
+        job = Job(config, task, prepared.splits, collate, session.group, budget, kind.in_lockstep)
+        session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
+        ready = Ready(prepared, job, hardware, built)
+        found += built.findings
+        found += collate.survey(job.splits, config.train.batch_size) if isinstance(collate, OwnCollator) else []
+        if hardware.precision == "fp16" and config.model.pretrained and task.spec.config.dtype == torch.bfloat16:
+            found.append(bf16_in_fp16("train.precision=bf16"))
+        del built
         assert ready.built is not None
-        found += ready.built.findings
         found += [*layer_drop(config, task.spec.config), *_check_selection(job)] if trains else _untrained(ready.built)
     if session.world.size > 1:
         ranks_check.compare_models(session, job, ready.built)

@@ -8,6 +8,7 @@ from safetrain.data.columns import is_tokenised
 from safetrain.data.names import TEXT_PAIRS, named_pair, normalised
 from safetrain.data.source import Source
 from safetrain.findings import refusal, usage_error
+from safetrain.findings.text import override
 from safetrain.models.export import FORMAT
 from safetrain.models.hub import load_recipe
 from safetrain.models.spec import ModelSpec
@@ -29,6 +30,9 @@ def with_recipe(config: Config, spec: ModelSpec, source: Source, purpose: Purpos
     recipe, given = spec.recipe, config.data.model_dump(exclude_defaults=True)
     if recipe.get("format", FORMAT) > FORMAT:
         raise refusal("model-unavailable", f"{config.model.name} was written by a later safetrain", "upgrade safetrain")
+    if (own := recipe.get("model_class")) and config.model.target is None:
+        # A name in a downloaded file is never imported unasked.
+        raise usage_error(f"{config.model.name} was trained as a class of its own", override("model._target_", own))
     settings: dict[str, Any] = {"adapter": {}, "train.class_weights": "none"}
     task = config.task if config.task != "auto" else recipe.get("task") or _task_of_head(spec)
     if recipe and task == recipe.get("task"):

@@ -1,5 +1,7 @@
 """One command on one rank, from joining the others to the report and the exit status."""
 
+import json
+import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +18,7 @@ from safetrain.ranks.ending import CRASHED, DONE, SIGNALLED, STOPPED, WRONG_COMM
 from safetrain.ranks.group import Group
 from safetrain.ranks.pulse import DRY_RUN, describe_place
 from safetrain.ranks.watchdog import Watchdog
-from safetrain.ranks.world import World
+from safetrain.ranks.world import REPORT_FILE, World
 from safetrain.run.failures import Signalled, ending_of, less_memory, signals_raise
 from safetrain.run.folder import RunFolder, check_usable, run_folder_path
 from safetrain.run.terminal import Terminal
@@ -140,6 +142,8 @@ class Session:
             heading, *frames = ending.traceback.splitlines()
             self.terminal.complain("\n".join([heading, *frames[-_STACK_LINES_SHOWN:]]))
         self.terminal.findings(ending.findings)
+        if copy := os.environ.get(REPORT_FILE):
+            Path(copy).write_text(json.dumps(report.to_dict()), encoding="utf-8")
         if status == WRONG_COMMAND or self._folder is None:
             return
         try:

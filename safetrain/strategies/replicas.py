@@ -134,3 +134,7 @@ def patch_data_parallel() -> Iterator[None]:
     finally:
         for name, method in before.items():
             setattr(nn.DataParallel, name, method)
+
+
+def is_stock_data_parallel(model: nn.Module) -> bool:
+    return isinstance(model, nn.DataParallel) and type(model).replicate is _STOCK["replicate"]

@@ -48,6 +48,8 @@ class Task(ABC):
     metric_names: ClassVar[tuple[str, ...]]
     # The columns whose equal values stay on one side of a held-out split, if not all of the model's inputs.
     grouped_by: ClassVar[list[str] | None] = None
+    # Whether the label at each position is the target of the position before it.
+    predicts_next: ClassVar[bool] = False
 
     def __init__(self, config: Config, spec: ModelSpec, source: Source, purpose: Purpose = "train") -> None:
         """`source` is the first split. Its columns are recorded in `self.config`, and other splits must match."""
@@ -119,6 +121,10 @@ class Task(ABC):
     def input_columns(self, rows: Rows) -> list[str]:
         return [name for name in rows.columns if name in self.input_names or name in ("input_ids", "labels")]
 
+    def per_token(self, lists: Sequence[str]) -> list[str]:
+        """Those of the columns of lists that hold a value for each token."""
+        return [name for name in lists if name != "labels" or self.head.labels_per_token]
+
     def lengths(self, rows: Rows) -> Ints:
         """A row for each row, and a column for each side that is padded separately."""
         sides = ("input_ids", "labels")[: 1 + (self.has_targets and "labels" in rows.columns)]
@@ -144,7 +150,9 @@ class Task(ABC):
         return np.asarray((labels != IGNORED).reshape(len(labels), -1).sum(axis=1))
 
     def collate(self, rows: Rows, indices: Ints, seed: Sequence[int]) -> Batch:
-        arrays, tokens = self.pad([self.example(rows, int(index), seed) for index in indices])
+        return self.batch_of(*self.pad([self.example(rows, int(index), seed) for index in indices]), rows, indices)
+
+    def batch_of(self, arrays: Mapping[str, NDArray[Any]], tokens: Ints, rows: Rows, indices: Ints) -> Batch:
         weights = {"labels": self.weigh(arrays["labels"], rows.split).astype(np.float64)} if "labels" in arrays else {}
         return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, indices, weights, tokens)
 
@@ -182,8 +190,9 @@ class Task(ABC):
         """What the export needs to encode new rows as these were."""
         chosen = self.config.data.model_dump(include={"text", "overlong", *self.own_settings}, exclude_defaults=True)
         budget = {"max_length": self.budget.source, "max_target_length": self.budget.target}
+        own = {"model_class": self.config.model.target} if self.config.model.target else {}
         kept = {key: value for key, value in chosen.items() if not key.endswith("_file")}
-        return {"task": self.name, **kept, **budget, "labels": self.labels, "tokenised": self.tokenised}
+        return {"task": self.name, **kept, **budget, "labels": self.labels, "tokenised": self.tokenised, **own}
 
 
 def as_setting(columns: Sequence[str]) -> str | list[str]:

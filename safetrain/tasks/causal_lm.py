@@ -70,6 +70,7 @@ class CausalLM(Task):
         {"target", "target_file", "validation_target_file", "prefix", "separator", "train_on", "block_size"}
     )
     metric_names = ("loss", "perplexity", "token_accuracy")
+    predicts_next = True
 
     _is_chat = False
     _template: ChatTemplate | None = None

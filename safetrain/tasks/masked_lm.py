@@ -52,7 +52,7 @@ class MaskedLM(Task):
         tokenizer, self.mask_id = self.spec.tokenizer, self.config.data.mask_token_id
         if self.mask_id is None and tokenizer is not None:
             self.mask_id = tokenizer.mask_token_id
-        self.masks_rows = any("labels" not in rows.columns for rows in splits.values())
+        self.masks_rows = not self.config.collator and any("labels" not in rows.columns for rows in splits.values())
         if self.masks_rows and self.mask_id is None:
             fix = "set data.mask_token_id to an id that no text uses"
             return [Finding("special-token-mismatch", "error", "there is no mask token to hide tokens with", fix)]
@@ -95,7 +95,7 @@ class MaskedLM(Task):
 
     def example(self, rows: Rows, index: int, seed: Sequence[int]) -> Encoded:
         row = super().example(rows, index, seed)
-        if "labels" in row or not self.labelled:
+        if "labels" in row or not self.labelled or self.config.collator:
             return row
         ids = row["input_ids"].astype(np.int64)
         eligible = self._is_word[ids] & (row.get("attention_mask", 1) != 0)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from safetrain.checks.trainable import unused_parameters
 from safetrain.findings import Finding, SafetrainError
 from safetrain.findings.finding import MAX_EXAMPLES
-from safetrain.findings.text import counted, listed
 from safetrain.models.twin import Twin
 from safetrain.models.watch import OverrunError
 from safetrain.strategies.base import Engine, batch_norms
@@ -46,7 +46,7 @@ def rehearse(job: Job, engine: Engine) -> list[Finding]:
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
         evaluate(job, engine, split, longest)
-    return [*_unused(set.intersection(*unused) if unused else set()), *_batch_dependence(job, engine)]
+    return [*unused_parameters(sorted(set.intersection(*unused)) if unused else []), *_batch_dependence(job, engine)]
 
 
 def _batch_dependence(job: Job, engine: Engine) -> list[Finding]:
@@ -56,10 +56,3 @@ def _batch_dependence(job: Job, engine: Engine) -> list[Finding]:
     message = f"this model normalises over each batch, and a step is run in {parts} parts"
     fix = "nothing, or for the whole step's statistics use one process and raise train.micro_batch_tokens"
     return [Finding("batch-dependent-loss", "warning", message, fix)]
-
-
-def _unused(unused: set[str]) -> list[Finding]:
-    if not (names := sorted(unused)):
-        return []
-    message = f"{counted(len(names), 'parameter takes', 'parameters take')} no part in the loss: {listed(names, 4)}"
-    return [Finding("unused-parameters", "note", message)]

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from safetrain.checks.collator import Collator
+from safetrain.checks.own_collator import OwnCollator
 from safetrain.config.schema import Config
 from safetrain.data.rows import Ints, Rows
 from safetrain.ranks.group import Group
@@ -20,7 +21,7 @@ class Job:
     config: Config
     task: Task
     splits: Mapping[str, Rows]
-    collate: Collator
+    collate: Collator | OwnCollator
     group: Group
     token_budget: int
     in_lockstep: bool
@@ -62,4 +63,14 @@ class Job:
                 yield self.collate(rows, shortest, seed).as_filler()
 
     def step_batches(self, step: int) -> list[Batch]:
-        return list(self.own_batches("train", self.plan.rows(step), (self.config.train.seed, step)))
+        indices, seed = self.plan.rows(step), (self.config.train.seed, step)
+        if not isinstance(self.collate, OwnCollator):
+            return list(self.own_batches("train", indices, seed))
+        whole, places = (
+            self.collate(self.splits["train"], indices, seed),
+            {index: at for at, index in enumerate(indices)},
+        )
+        parts = [
+            np.array([places[index] for index in part]) for part in self.deal("train", indices)[self.group.world.rank]
+        ]
+        return [whole.part(part) if len(part) else whole.part(np.array([0])).as_filler() for part in parts]

@@ -1,7 +1,6 @@
 """One optimizer step."""
 
 import math
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from safetrain.findings import Finding, SafetrainError
 from safetrain.findings.finding import MAX_EXAMPLES
+from safetrain.models.randomness import seed_everything
 from safetrain.strategies.base import Engine, Terms
 from safetrain.tasks.batch import Batch
 from safetrain.training.job import Job
@@ -67,20 +67,12 @@ def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], total
     engine.set_training(True)
     shares = []
     for nth, batch in enumerate(batches):
-        _seed(job.config.train.seed, step, job.group.world.rank, nth)
+        # Dropout depends on where a micro-batch stands in the run, and on nothing that ran before it.
+        seed_everything(job.config.train.seed, step, job.group.world.rank, nth)
         shares.append(engine.accumulate(compute, batch, totals, last=nth == len(batches) - 1))
         pulse.tick()
     pulse.milestone()
     return float(engine.total(torch.stack(shares).sum()))
-
-
-def _seed(*parts: int) -> None:
-    """Dropout depends on where a micro-batch stands in the run, and on nothing that ran before it."""
-    seed = int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0])
-    torch.manual_seed(seed)
-    # Speech models draw their masks from numpy, and some models their dropped layers from Python.
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
 
 
 def _non_finite(job: Job, step: int, message: str) -> SafetrainError:

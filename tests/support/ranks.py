@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pkgutil
 import sys
 import tempfile
 import time
@@ -29,8 +30,16 @@ def _rank_main(argv, environment, log, prepare):
     os.dup2(descriptor, 2)
     if prepare:
         prepare(int(environment["RANK"]))
-    sys.argv = ["safetrain", *argv]
-    run()
+    if isinstance(argv, str):
+        pkgutil.resolve_name(argv)()
+    else:
+        sys.argv = ["safetrain", *argv]
+        run()
+
+
+def run_function(name, count):
+    """Like `run_ranks`, for a function given as `module:name`."""
+    return run_ranks(name, count)
 
 
 def run_ranks(argv, count, prepare=None):

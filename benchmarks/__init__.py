@@ -1,0 +1,1 @@
+"""Measurements. Each module is run from the repository's root, as in `python -m benchmarks.faults`."""

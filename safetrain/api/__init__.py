@@ -1,0 +1,1 @@
+"""The Python interface, for people who keep their own script, model class or collator."""

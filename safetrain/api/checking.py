@@ -1,0 +1,189 @@
+"""`check`, `dry_run` and `limits`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from safetrain.api.sources import STREAMED_ROWS, Source, padding_collator, splits_of
+from safetrain.api.state import state_kept
+from safetrain.checks.inspector import Inspector
+from safetrain.checks.sheet import Sheet
+from safetrain.checks.slips import Tally
+from safetrain.checks.subject import Subject
+from safetrain.checks.survey import WRONG_LESSONS, Collate, Survey
+from safetrain.checks.trainable import rehearse, weight_findings
+from safetrain.checks.verdict import fails_as_replica, row_findings, tokenizer_findings, unused_columns
+from safetrain.checks.waivers import waive
+from safetrain.config.schema import ChecksConfig
+from safetrain.config.validate import check_waivers
+from safetrain.findings import Finding, Report, SafetrainError, refusal, usage_error
+from safetrain.findings.text import describe_error
+from safetrain.models.calling import Forward, argument_names
+from safetrain.models.limits import Limits, stated_context
+from safetrain.models.probe import CannotProbeError, find_limits
+from safetrain.models.randomness import random_state_kept
+from safetrain.models.twin import Twin
+from safetrain.ranks.ending import DONE, STOPPED, Ending, combine
+from safetrain.strategies.replicas import is_stock_data_parallel
+
+
+def check(
+    model: nn.Module,
+    dataset: Any,
+    tokenizer: Any = None,
+    collator: Collate | None = None,
+    batch_size: int = 8,
+    forward: Forward | None = None,
+    allow: Iterable[str] = (),
+) -> Report:
+    """Send every row through the collator and past the model's limits, and run a real forward and backward pass.
+
+    The model, its gradients and every random generator are left as they were.
+    """
+    waivers = waivers_of(allow)
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise usage_error(f"batch_size cannot be {batch_size!r}", "give a number of rows, such as 8")
+    subject = Subject(_module(model), forward, tokenizer)
+    collate = collator or padding_collator(subject)
+    sources = {split: Source.of(data, collate, batch_size) for split, data in splits_of(dataset).items()}
+    sources = {split: replace(each, collate=collator or each.collate) for split, each in sources.items()}
+    report = examine_all(Survey(Inspector(subject)), sources)
+    report.findings += weight_findings(model)
+    return settled(report, waivers)
+
+
+def dry_run(model: nn.Module, batch: Any, forward: Forward | None = None) -> Report:
+    """Check one batch, and run it forward and backward on a copy. Call it on every rank: all get the same report."""
+    subject, tally, report = Subject(_module(model), forward), Tally(), Report(dry_runs=["failed"])
+    with random_state_kept():
+        try:
+            sheet = subject.sheet(batch)
+            for slip in Inspector(subject).inspect(sheet):
+                tally.add(slip, "batch", slip.place)
+            report.findings += row_findings(subject, tally)
+            if all(each.severity != "error" or each.code in WRONG_LESSONS for each in report.findings):
+                _rehearse(subject, [sheet], report)
+            report.findings += weight_findings(model)
+        except Exception as error:  # The other ranks are waiting for this one's verdict.
+            report.findings.append(failure(error))
+    return across_ranks(settled(report, ChecksConfig()))
+
+
+def limits(model: nn.Module) -> Limits:
+    """The longest rows and the largest ids that run, found by experiment on a weightless copy."""
+    with random_state_kept():
+        twin = Twin.of(_module(model))
+        inputs = [name for name in argument_names(model) if name == "token_type_ids"]
+        try:
+            return find_limits(twin, inputs, stated_context(twin.config))
+        except CannotProbeError as error:
+            message = "the model does not run on token ids alone without its weights, so its limits cannot be probed"
+            fix = "safetrain.check(model, dataset) learns them from your own batches"
+            raise refusal("limits-unknown", message, fix, describe_error(error.__cause__ or error)) from None
+
+
+def examine_all(survey: Survey, sources: Mapping[str, Source], rank: int = 0) -> Report:
+    """All that rows and batches show. Each rank rehearses a batch of its own."""
+    subject, report = survey.inspector.subject, Report(dry_runs=["not run"])
+    with random_state_kept(), state_kept(*(part for each in sources.values() for part in (each.rows, each.collate))):
+        for split, source in sources.items():
+            _survey(survey, split, source, report, rank)
+        found = row_findings(subject, survey.tally)
+        found += survey.findings() if survey.splits else []
+        report.findings += found + tokenizer_findings(subject, survey.inspector.conventions.generates, found)
+        if survey.sound and survey.largest is not None:
+            _rehearse(subject, list(dict.fromkeys([survey.sound[-1], survey.largest])), report, survey.highest_id)
+        else:
+            report.checks_not_run["dry run"] = "no batch is sound"
+    if error := survey.inspector.twin_failure:
+        message = "the model does not run without its weights, so the real one was watched"
+        report.findings.append(Finding("limits-unknown", "note", message, why=describe_error(error)))
+    subject.forget_weights()
+    return report
+
+
+def _survey(survey: Survey, split: str, source: Source, report: Report, rank: int) -> None:
+    as_they_pass = "safetrain.ValidatedCollator checks a stream's rows as they pass"
+    if source.is_spent_by_reading:
+        report.checks_not_run[f"scan of the {split} split"] = f"reading would use the iterator up; {as_they_pass}"
+        return
+    try:
+        survey.take(split, source.groups(split), source.collate, rank + 1)
+    except SafetrainError as error:
+        report.findings += error.report.findings
+        return
+    report.splits[split] = {"rows": (rows := survey.splits[split].rows), "skipped": 0}
+    if survey.stopped_early:
+        report.checks_not_run[f"scan of the {split} split past row {rows}"] = "too many rows were bad already"
+    elif not rows:
+        report.findings.append(
+            Finding("empty-data", "error", f"the {split} split has no rows", "check how it was made")
+        )
+    elif source.is_stream and rows == STREAMED_ROWS:
+        report.checks_not_run[f"scan of the {split} split past row {rows}"] = as_they_pass
+    if rows and survey.names and len(survey.splits) == 1:
+        report.findings += unused_columns(survey.inspector.subject, split, next(source.groups(split))[0], survey.names)
+
+
+def _rehearse(subject: Subject, sheets: Sequence[Sheet], report: Report, highest_id: int = 0) -> None:
+    assert subject.model is not None
+    if subject.real is None:
+        report.dry_runs, report.checks_not_run["dry run"] = ["not run"], "the weights are sharded"
+        return
+    results = [rehearse(subject, sheet, highest_id) for sheet in sheets]
+    if None in results:
+        report.checks_not_run["backward pass"] = "the model gives no loss; pass forward=lambda model, batch: loss"
+    found = {finding.code: finding for result in reversed(results) for finding in result or ()}
+    if not any(each.requires_grad for each in subject.model.parameters()):
+        found.pop("untrained-new-weights", None)
+    if is_stock_data_parallel(subject.model) and fails_as_replica(subject, sheets[0]):
+        message = "the forward pass asks for the model's parameters, and a replica of nn.DataParallel has none"
+        why = 'on two GPUs this is "StopIteration in replica 0"'
+        report.findings.append(
+            Finding("replica-has-no-parameters", "error", message, "wrap it in safetrain.DataParallel", why)
+        )
+    report.findings += found.values()
+    report.dry_runs = ["failed" if any(each.severity == "error" for each in found.values()) else "passed"]
+
+
+def waivers_of(allow: Iterable[str]) -> ChecksConfig:
+    checks = ChecksConfig(allow=[allow] if isinstance(allow, str) else list(allow))
+    for problem in check_waivers(checks.allow):
+        raise problem
+    return checks
+
+
+def settled(report: Report, waivers: ChecksConfig) -> Report:
+    report.findings = [waive(finding, waivers) for finding in report.findings]
+    report.status = "refused" if any(finding.severity == "error" for finding in report.findings) else "checked"
+    return report
+
+
+def failure(error: Exception) -> Finding:
+    return Finding("dry-run-failed", "error", f"the checks raised {describe_error(error)}", "read the error")
+
+
+def across_ranks(report: Report) -> Report:
+    """A collective, where there is a process group. A finding names its ranks unless all have it."""
+    if not (dist.is_available() and dist.is_initialized()) or (size := dist.get_world_size()) == 1:
+        return report
+    reports: list[Any] = [None] * size
+    dist.all_gather_object(reports, report)
+    endings = {rank: Ending(DONE if each.ok else STOPPED, tuple(each.findings)) for rank, each in enumerate(reports)}
+    return replace(
+        report,
+        findings=list(combine(endings, size).findings),
+        status="checked" if all(each.ok for each in reports) else "refused",
+        dry_runs=[each.dry_runs[0] for each in reports],
+    )
+
+
+def _module(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise usage_error(
+            f"a {type(model).__name__} is not a torch module", "give the model itself as the first argument"
+        )
+    return model

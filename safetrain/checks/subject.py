@@ -1,0 +1,93 @@
+"""Somebody else's model under examination, with the copies that are run in its place."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from torch.utils.data import get_worker_info
+from transformers import PreTrainedModel
+
+from safetrain.checks.meaning import Conventions
+from safetrain.checks.sheet import Sheet
+from safetrain.models.calling import Forward, argument_names, call, call_with_accepted
+from safetrain.models.hub import Tokenizer
+from safetrain.models.mirror import is_sharded, whole_shape
+from safetrain.models.special_tokens import as_ids
+from safetrain.models.twin import config_of
+from safetrain.models.watch import Lookup
+from safetrain.models.watched import Watched
+
+
+class Subject:
+    def __init__(self, model: nn.Module, forward: Forward | None = None, tokenizer: Tokenizer | None = None) -> None:
+        self.model: nn.Module | None = model
+        self.forward, self.tokenizer = forward or call, tokenizer
+        self.arguments = argument_names(model)
+        self.positions = self.arguments if self.forward in (call, call_with_accepted) else []
+        self.twin = Watched(model, self.forward)
+        self.config = config_of(self.twin.model)
+        self.chooses_its_loss = self.config.num_labels == 1 and self.config.problem_type is None
+        self._shapes = _shapes(model)
+        self._is_sharded = is_sharded(model)
+        tables = {_word_table(each) for each in self.twin.model.modules() if isinstance(each, PreTrainedModel)}
+        self.word_tables = {self.twin.names[id(each)]: len(each) for each in tables if id(each) in self.twin.names}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The weights stay behind."""
+        return {name: value for name, value in vars(self).items() if name != "_real"} | {"model": None}
+
+    def sheet(self, batch: Any, count: int | None = None) -> Sheet:
+        return Sheet(batch, self.positions, count)
+
+    @property
+    def real(self) -> Watched | None:
+        """None where the weights cannot be run: in a loader's worker, or by one rank alone."""
+        return None if self.model is None or self._is_sharded or get_worker_info() is not None else self._real
+
+    @cached_property
+    def _real(self) -> Watched:
+        assert self.model is not None
+        return Watched(self.model, self.forward, real=True)
+
+    def forget_weights(self) -> None:
+        """The real copy would keep the weights' memory alive if the model moved."""
+        vars(self).pop("_real", None)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the model has been resized since the twin was made."""
+        return self.model is not None and not is_sharded(self.model) and _shapes(self.model) != self._shapes
+
+    def role_of(self, name: str, lookup: Lookup) -> str:
+        """The usual name of the input that does such a lookup."""
+        if lookup.in_loss:
+            return "labels"
+        if lookup.table in self.word_tables:
+            return name if name == "decoder_input_ids" else "input_ids"
+        return "token_type_ids" if "token_type" in (lookup.table or "") else name
+
+    @property
+    def special_ids(self) -> Conventions:
+        cores = [each for each in self.twin.model.modules() if isinstance(each, PreTrainedModel)]
+        text = self.config if self.config.is_encoder_decoder else self.config.get_text_config()
+        holders = [self.tokenizer, text, *(getattr(each, "generation_config", None) for each in cores[:1])]
+
+        def stated(key: str) -> list[int]:
+            return [token for holder in holders for token in as_ids(getattr(holder, key, None))]
+
+        starts = as_ids(getattr(self.tokenizer, "cls_token_id", None)) + stated("bos_token_id")
+        known = Conventions(pad=next(iter(stated("pad_token_id")), None), start=next(iter(starts), None))
+        return replace(known, ends=tuple(dict.fromkeys(stated("eos_token_id"))))
+
+
+def _shapes(model: nn.Module) -> list[Any]:
+    return [whole_shape(each) for each in model.parameters()]
+
+
+def _word_table(model: PreTrainedModel) -> Any:
+    try:
+        table = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+    return table.weight if any(isinstance(each, nn.Embedding) for each in getattr(table, "modules", list)()) else None
