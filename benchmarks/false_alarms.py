@@ -1,4 +1,7 @@
-"""Every finding on healthy pairings of real data and pretrained models: python -m benchmarks.false_alarms DATA_FOLDER"""
+"""Every finding on healthy pairings of real data and pretrained models.
+
+python -m benchmarks.false_alarms DATA_FOLDER
+"""
 
 import csv
 import json

@@ -31,7 +31,7 @@ def train(overrides: Sequence[str] | str) -> Report:
         return _on_ranks(argv, int(config.nproc))
     from safetrain.run.commands import execute_for_report
 
-    return execute_for_report(arguments.command, config)
+    return execute_for_report(arguments.command, config, argv)
 
 
 def _on_ranks(argv: list[str], count: int) -> Report:

@@ -25,7 +25,7 @@ from safetrain.ranks.world import LAUNCHER_PID, STORE_FILE
 PROGRAM = (sys.executable, "-P", "-m", "safetrain")
 
 _POLL_SECONDS = 0.05
-# Once a rank has ended or a signal has come, the others get this long to end by themselves.
+# Once a rank has been killed, the others get this long to end by themselves.
 _GRACE_SECONDS = 10.0
 _AFTER_VERDICT_SECONDS = 2.0
 
@@ -48,7 +48,7 @@ def launch(argv: Sequence[str], count: int, variables: Mapping[str, str] | None 
     def forward(number: int) -> None:
         signalled.append(number)
         for process in ranks:
-            process.send_signal(number)
+            process.send_signal(signal.SIGKILL if signalled.count(signal.SIGINT) > 1 else number)
 
     with tempfile.TemporaryDirectory(prefix="safetrain-") as folder, on_stop_signals(forward):
         try:
@@ -87,10 +87,10 @@ def _supervise(ranks: list["subprocess.Popen[bytes]"], signalled: list[int]) -> 
     while None in (statuses := [process.poll() for process in ranks]) and time.monotonic() < deadline:
         if any(status is not None and status > 0 for status in statuses):
             deadline = min(deadline, time.monotonic() + _AFTER_VERDICT_SECONDS)
-        elif signalled or any(statuses):
+        elif any(statuses):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(_POLL_SECONDS)
-    if signalled:
+    if signalled and any(statuses):
         return SIGNALLED + signalled[0]
     if told := [status for status in statuses if status is not None and status > 0]:
         return told[0]

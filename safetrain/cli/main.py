@@ -85,6 +85,7 @@ def _answer(arguments: Arguments) -> None:
 
 
 def _start(argv: Sequence[str], arguments: Arguments, world: World) -> int:
+    started = time.monotonic()
     config = validate(compose(arguments.overrides, ConfigFile(arguments.config_dir, arguments.config_name)))
     # A mistyped path is answered now, and not after the seconds that torch takes to import.
     locate_for(arguments.command, config.data)
@@ -92,4 +93,4 @@ def _start(argv: Sequence[str], arguments: Arguments, world: World) -> int:
         return launch(argv, count)
     from safetrain.run.commands import execute
 
-    return execute(arguments.command, config)
+    return execute(arguments.command, config, argv, started)

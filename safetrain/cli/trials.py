@@ -5,6 +5,7 @@ own rendezvous keys and process group, so ranks can never meet across trials.
 """
 
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -73,7 +74,7 @@ class Trials:
     def _wait(self, process: "subprocess.Popen[bytes]", failed: str) -> int:
         deadline = float("inf")
         while (status := process.poll()) is None:
-            if self.signalled or (self._group and self._group.has(failed)):
+            if self._group and self._group.has(failed):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if time.monotonic() > deadline:
                 process.kill()
@@ -83,6 +84,6 @@ class Trials:
         return status
 
     def _forward(self, number: int) -> None:
-        self.signalled = number
+        again, self.signalled = self.signalled == number == signal.SIGINT, number
         if self._process:
-            self._process.send_signal(number)
+            self._process.send_signal(signal.SIGKILL if again else number)

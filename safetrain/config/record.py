@@ -4,6 +4,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from safetrain.config.keys import flattened
 from safetrain.config.overrides import literal
 from safetrain.config.schema import Config
 
@@ -11,15 +12,45 @@ from safetrain.config.schema import Config
 # Data files count by their contents, so their paths are here too.
 _INCIDENTAL: dict[str, Any] = {
     "data": {"cache_dir", "path", "validation", "test", "target_file", "validation_target_file"},
-    "checks": {"allow", "fail_on", "dry_run", "stall_seconds", "max_bad_fraction"},
-    "train": {"epochs", "max_steps", "micro_batch_tokens", "gradient_checkpointing"},
+    "checks": {"allow", "fail_on", "dry_run", "stall_seconds", "max_bad_fraction", "non_finite", "max_skipped_steps"},
+    "train": {
+        "epochs",
+        "max_steps",
+        "micro_batch_tokens",
+        "gradient_checkpointing",
+        "max_time",
+        "fast_paths",
+        "compile",
+    },
     **dict.fromkeys(("eval", "generate", "predict", "strategy", "device", "nproc", "output_dir"), True),
+    **dict.fromkeys(("checkpoint", "resume", "trackers"), True),
 }
 
 
 def identity(config: Config) -> dict[str, Any]:
     """Defaults are left out, so that a release which adds a setting does not rename anybody's run folder."""
     return {key: value for key, value in config.model_dump(exclude=_INCIDENTAL, exclude_defaults=True).items() if value}
+
+
+def decisive(config: Config) -> dict[str, Any]:
+    """By dotted key, the settings that a run must keep to be resumed. A model counts by its weights, not its place."""
+    places = (
+        "model.name",
+        "model.tokenizer",
+        "model.revision",
+        "model.lr",
+        "model.trust_remote_code",
+        "model.attention",
+    )
+
+    def matters(key: str) -> bool:
+        section, _, name = key.partition(".")
+        incidental = _INCIDENTAL.get(section, ())
+        return key in ("eval.metric", "eval.keep_best") or not (
+            incidental is True or name in incidental or key in places
+        )
+
+    return {key: value for key, value in flattened(config).items() if matters(key)}
 
 
 def to_yaml(config: Config) -> str:

@@ -17,6 +17,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Duration = Positive | Annotated[str, Field(pattern=r"^(\d+(\.\d+)?[smhd]?|\d+:\d\d:\d\d)$")]
 Columns = Text | Annotated[list[Text], Field(min_length=1)]
 TaskName = Literal[
     "auto",
@@ -186,6 +187,10 @@ class ChecksConfig(Section):
     """The least severity that refuses a run."""
     dry_run: bool = True
     """Rehearse on every rank before step 1."""
+    non_finite: Literal["stop", "skip"] = "stop"
+    """What follows a step whose loss or gradient is NaN or infinite. Its update is never applied."""
+    max_skipped_steps: Count = 10
+    """With `checks.non_finite=skip`, the run still stops at the next such step after this many."""
     stall_seconds: Annotated[float, Field(ge=1, le=1e6)] | Auto = "auto"
     """With several ranks, how long one may be silent, or all idle, before the job is ended. `auto` is 600."""
 
@@ -194,12 +199,14 @@ class TrainConfig(Section):
     batch_size: Count = 32
     """Rows per optimizer step, over all ranks."""
     micro_batch_tokens: Count | Auto = "auto"
-    """Padded tokens in one forward pass: the memory knob. It never changes the rows of a step. `auto` is 16,384 on
-    CUDA and 4,096 elsewhere."""
+    """Tokens in one forward pass: the memory knob. It never changes the rows of a step. `auto` is 16,384 on CUDA and
+    4,096 elsewhere. It shrinks by itself when memory runs out."""
     epochs: Positive = 3
     """Passes over the training rows."""
     max_steps: Count | None = None
     """The number of steps; it replaces `train.epochs`."""
+    max_time: Duration | None = None
+    """Save and stop before this long has passed since the start: seconds, `90m`, `4h`, `2d` or `03:50:00`."""
     lr: NonNegative | Auto = "auto"
     """The peak learning rate. `auto` is `model.lr`; 1e-3 with `adapter=head`; ten times `model.lr`, up to 1e-3,
     with `adapter=lora`."""
@@ -223,6 +230,26 @@ class TrainConfig(Section):
     """Recompute activations to save memory."""
     deterministic: bool = False
     """Use deterministic GPU kernels, so that a repeated run is bit-identical there too."""
+    fast_paths: bool = True
+    """Cut steps by length, leave padding out, and run the vocabulary head only on targets, where each is proved to
+    give the plain result."""
+    compile: bool = False
+    """Compile each layer with `torch.compile`. Its batches keep their padding."""
+
+    @property
+    def max_seconds(self) -> float | None:
+        if not isinstance(self.max_time, str):
+            return self.max_time
+        if ":" in self.max_time:
+            return float(sum(int(part) * 60**n for n, part in enumerate(reversed(self.max_time.split(":")))))
+        return float(self.max_time.rstrip("smhd")) * {"m": 60, "h": 3600, "d": 86400}.get(self.max_time[-1], 1)
+
+
+class CheckpointConfig(Section):
+    every: Count | Auto = "auto"
+    """Steps between checkpoints. `auto` is every ten minutes. There is always one at the end and after a signal."""
+    keep: Natural = 2
+    """How many stay; with 0 none is written."""
 
 
 class EvalConfig(Section):
@@ -276,6 +303,12 @@ class Config(Section):
     """`collator._target_` names your own collator, a class or a function. Other keys under it are its arguments."""
     checks: ChecksConfig = ChecksConfig()
     train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    resume: Text = "auto"
+    """`auto` continues the run in the folder if there is one, `never` starts again, and `must` refuses to. A
+    checkpoint's path continues from there, and also accepts corrected data."""
+    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = []
+    """Any of `tensorboard`, `mlflow` and `wandb`, each an extra of that name. Their own variables say where to."""
     eval: EvalConfig = EvalConfig()
     generate: GenerateConfig = GenerateConfig()
     predict: PredictConfig = PredictConfig()

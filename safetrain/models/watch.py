@@ -137,6 +137,8 @@ def _shape_of_arithmetic(func: Callable[..., Any], argument: Argument) -> Sequen
     if func is F.linear:
         inputs, weight = argument(0, "input"), argument(1, "weight")
         return (*inputs.shape[:-1], weight.shape[0]) if inputs.shape[-1] == weight.shape[-1] else None
+    if "grouped_mm" in getattr(func, "__name__", "") and argument(0, "input").dim() == 2:  # Routed experts.
+        return (len(argument(0, "input")), argument(1, "mat2").shape[-1])
     if func is torch.addmm:
         return _product(argument(1, "mat1"), argument(2, "mat2"))
     if func in _PRODUCTS:

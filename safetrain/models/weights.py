@@ -36,7 +36,7 @@ class Built:
 def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = False) -> Built:
     """The same seed gives the same weights, on every rank and on every call."""
     transformers.set_seed(config.train.seed % 2**32)
-    model, unfilled = _instantiate(spec, head, torch.float32 if all_fp32 else frozen_dtype(spec, config))
+    model, unfilled = instantiate(spec, head, torch.float32 if all_fp32 else frozen_dtype(spec, config))
     # from_pretrained makes every weight trainable. Marian's sinusoids would then be trained, and left out of the save.
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(parameter.is_floating_point() and name not in spec.fixed)
@@ -70,7 +70,7 @@ def frozen_dtype(spec: ModelSpec, config: Config) -> torch.dtype:
     return half if half and frozen and config.device == "cuda" and spec.config.dtype == half else torch.float32
 
 
-def _instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfModel, dict[str, str]]:
+def instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfModel, dict[str, str]]:
     """The model, and for each weight that was not loaded the reason."""
     settings, config, base = spec.settings, copy.deepcopy(spec.config), adapter_base(spec.settings)
     auto_class = spec.own_class or getattr(transformers, head.auto_class)

@@ -1,36 +1,36 @@
 """One short function for each command."""
 
-import gc
+import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from safetrain.checks.bad_rows import count_rows, skipped_rows
+from safetrain.checks.bad_rows import count_rows
 from safetrain.config.schema import Config
 from safetrain.findings import Report
 from safetrain.findings.text import counted, format_metrics
 from safetrain.models.randomness import random_state_kept
-from safetrain.ranks.pulse import TRAINING
-from safetrain.run.journal import Journal, Silence
 from safetrain.run.predictions import kept_columns, output_path, predictions, write_predictions
-from safetrain.run.preparation import Prepared
-from safetrain.run.progress import ProgressDisplay, counting_rows
+from safetrain.run.progress import counting_rows
 from safetrain.run.quiet import libraries_restored, quieten_libraries
-from safetrain.run.readiness import get_ready, get_rows, save_model
+from safetrain.run.readiness import claim_folder, dry_run, get_ready, get_rows
 from safetrain.run.session import Session
-from safetrain.training.best import Best
+from safetrain.run.training import check_disk, train
 from safetrain.training.evaluation import evaluate, infer, rows_to_score
-from safetrain.training.loop import Observer, fit, score, validate
 
 
-def execute(command: str, config: Config) -> int:
+def execute(command: str, config: Config, argv: Sequence[str], started: float) -> int:
     """Run a command on this rank, and return the exit status that all ranks share."""
-    return _execute(Session(command, config))
+    return _execute(Session(command, config, argv, started))
 
 
-def execute_for_report(command: str, config: Config) -> Report:
+def execute_for_report(command: str, config: Config, argv: Sequence[str]) -> Report:
     """For a caller that lives on: its logging, random generators and torch settings are put back."""
-    session, deterministic = Session(command, config), torch.are_deterministic_algorithms_enabled()
+    session, deterministic = (
+        Session(command, config, argv, time.monotonic()),
+        torch.are_deterministic_algorithms_enabled(),
+    )
     with libraries_restored(), random_state_kept():
         try:
             _execute(session)
@@ -47,53 +47,19 @@ def _execute(session: Session) -> int:
 
 def prepare(session: Session) -> None:
     session.report.checks_not_run |= dict.fromkeys(("checkpoint", "dry run"), "prepare loads no weights")
-    _claim_folder(session, get_rows(session))
+    claim_folder(session, get_rows(session))
 
 
 def check(session: Session) -> None:
-    _claim_folder(session, get_ready(session).prepared)
-
-
-def train(session: Session) -> None:
     ready = get_ready(session)
-    job, pulse, best = ready.job, session.group.pulse, Best()
-    pulse.enter(TRAINING)
-    engine = ready.new_engine()
-    _claim_folder(session, ready.prepared)
-    observer: Observer = Silence()
-    if session.world.is_main:
-        display = ProgressDisplay(session.terminal, job.plan.steps)
-        session.on_conclusion.callback(display.close)
-        observer = Journal(session.report, session.folder, display)
-    session.has_stepped = True
-    exported = last = fit(job, engine, observer, best)
-    unscored, keeps_best = last == job.plan.steps, job.config.eval.keep_best
-    if not unscored:
-        session.say(f"stopping early: no better {job.config.eval.metric} in {counted(best.stale, 'validation')}")
-    if keeps_best and unscored:
-        validate(job, engine, observer, last, best)
-    if keeps_best and best.step is not None and best.step != last:
-        session.say(f"keeping the weights of step {best.step}:  {format_metrics(best.metrics)}")
-        engine.close()
-        del engine
-        gc.collect()
-        engine = ready.new_engine(session.group.share(best.weights, ready.hardware.device))
-        exported, session.report.metrics["validation"] = best.step, best.metrics
-    # Before the last scores, so that nothing that goes wrong in them can cost the model.
-    pulse.enter("the export")
-    save_model(session, job, engine, "model")
-    session.report.steps = {"planned": job.plan.steps, "done": last, "exported": exported}
-    if unscored and not keeps_best:
-        validate(job, engine, observer, last, best)
-    if "test" in job.splits:
-        score(job, engine, observer, exported, "test")
-    engine.close()
-    session.outcome = f"model: {session.folder.path / 'model'}"
+    check_disk(session, ready, resumes=False)
+    dry_run(session, ready)
+    claim_folder(session, ready.prepared)
 
 
 def assess(session: Session) -> None:
     ready = get_ready(session)
-    _claim_folder(session, ready.prepared)
+    claim_folder(session, ready.prepared)
     session.group.pulse.enter("evaluation")
     engine, indices = ready.new_engine(), rows_to_score(ready.job, "test")
     with counting_rows(session, len(indices)) as advance:
@@ -109,7 +75,7 @@ def predict(session: Session) -> None:
     prepared = ready.prepared
     with session.together():
         kept = kept_columns(session.config, prepared.main.source)
-    _claim_folder(session, prepared)
+    claim_folder(session, prepared)
     session.group.pulse.enter("prediction")
     engine = ready.new_engine()
     with counting_rows(session, len(prepared.main)) as advance:
@@ -119,11 +85,3 @@ def predict(session: Session) -> None:
         write_predictions(path, predictions(prepared, outputs, kept))
     without = f", and {counted(bad, 'row')} with a reason instead" if (bad := count_rows(prepared.left_out)) else ""
     session.outcome = f"{counted(prepared.records['input'], 'prediction')}{without}: {path}"
-
-
-def _claim_folder(session: Session, prepared: Prepared) -> None:
-    if session.world.is_main:
-        session.tell(session.folder.claim(session.config))
-        if prepared.left_out:
-            session.folder.write_skipped(skipped_rows(prepared.left_out))
-    session.folder.claimed = True

@@ -2,15 +2,16 @@
 
 from dataclasses import asdict
 
-from safetrain.findings import Report
-from safetrain.run.folder import RunFolder
 from safetrain.run.progress import ProgressDisplay
+from safetrain.run.session import Session
+from safetrain.tasks.base import Outputs
+from safetrain.training.job import Job
 from safetrain.training.step import StepResult
 
 
 class Journal:
-    def __init__(self, report: Report, folder: RunFolder, display: ProgressDisplay) -> None:
-        self._report, self._folder, self._display = report, folder, display
+    def __init__(self, session: Session, job: Job, display: ProgressDisplay) -> None:
+        self._report, self._folder, self._display = session.report, session.folder, display
 
     def stepped(self, result: StepResult, seconds: float) -> None:
         self._folder.log({**asdict(result), "seconds": seconds})
@@ -19,7 +20,7 @@ class Journal:
     def evaluating(self, split: str) -> None:
         self._display.evaluating(split)
 
-    def evaluated(self, step: int, split: str, metrics: dict[str, float]) -> None:
+    def evaluated(self, step: int, split: str, metrics: dict[str, float], outputs: Outputs) -> None:
         self._report.metrics[split] = metrics
         self._folder.log({"step": step, "split": split, **metrics})
         self._display.evaluated(step, split, metrics)
@@ -34,5 +35,5 @@ class Silence:
     def evaluating(self, split: str) -> None:
         pass
 
-    def evaluated(self, step: int, split: str, metrics: dict[str, float]) -> None:
+    def evaluated(self, step: int, split: str, metrics: dict[str, float], outputs: Outputs) -> None:
         pass

@@ -13,9 +13,10 @@ from safetrain.data.locate import Location
 from safetrain.data.rows import place_of
 from safetrain.data.source import Source
 from safetrain.findings import usage_error
-from safetrain.run.folder import check_writable, finite, replacing
+from safetrain.run.folder import check_writable, finite
 from safetrain.run.preparation import Prepared
 from safetrain.tasks.base import Outputs, by_record
+from safetrain.training.durable import replacing
 
 # Spreadsheets run a cell that starts with one of these, also after white space and in their full-width forms.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")

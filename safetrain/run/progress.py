@@ -56,7 +56,11 @@ class ProgressDisplay:
         if self._bar:
             self._bar.update(self._task, completed=result.step, description=self._status())
             return
-        regular = result.step in (1, self._steps) or result.step % max(self._steps // _LINES_A_RUN, 1) == 0
+        regular = (
+            len(self._recent) == 1
+            or result.step == self._steps
+            or result.step % max(self._steps // _LINES_A_RUN, 1) == 0
+        )
         if regular or time.monotonic() - self._last_line > _LONGEST_SILENCE:
             self._terminal.say(f"step {result.step}/{self._steps}  {self._status()}")
             self._last_line = time.monotonic()

@@ -28,7 +28,7 @@ from safetrain.training.job import Job
 # Nodes may keep the same things in different places. Contents are compared instead.
 _PLACES = {
     *("output_dir", "nproc", "model.name", "model.tokenizer", "strategy.deepspeed_config", "data.cache_dir"),
-    *("predict.output", "model.chat_template"),
+    *("predict.output", "model.chat_template", "resume"),
     *("data.path", "data.validation", "data.test", "data.target_file", "data.validation_target_file"),
 }
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "numpy")

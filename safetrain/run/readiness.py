@@ -1,32 +1,37 @@
 """Everything before step 1, in the order in which it happens."""
 
-import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from safetrain.checks.bad_rows import skipped_rows
 from safetrain.checks.collator import Collator
 from safetrain.checks.own_collator import OwnCollator
 from safetrain.checks.trainable import bf16_in_fp16
 from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import listed
-from safetrain.models.export import export, export_encoding, needs_frozen_weights
 from safetrain.models.own_code import own_collator
 from safetrain.models.weights import Built, build_model
 from safetrain.ranks.pulse import DRY_RUN, PREPARATION
 from safetrain.run import ranks_check
+from safetrain.run.delivery import save_model
 from safetrain.run.preparation import Prepared, prepare_rows
 from safetrain.run.session import Session
 from safetrain.run.summary import describe_data, describe_training
 from safetrain.strategies.base import Engine
 from safetrain.strategies.choose import engine_class, layer_drop, strategy_name
 from safetrain.strategies.hardware import Hardware, choose_hardware
+from safetrain.training import fast_paths
+from safetrain.training.checkpoint import whole_tensors
 from safetrain.training.dry_run import rehearse, rehearse_on_twin
+from safetrain.training.fast_paths import FastPaths
 from safetrain.training.job import Job
+from safetrain.training.memory import release_memory
 from safetrain.training.optimizer import optimizer_factory, peak_lr
+from safetrain.training.trial import choose_fast_paths
 
 
 @dataclass
@@ -37,6 +42,8 @@ class Ready:
     job: Job
     hardware: Hardware
     built: Built | None
+    untried: FastPaths | None = None
+    has_tried: bool = False
 
     def new_engine(self, weights: Iterable[tuple[str, Tensor]] = ()) -> Engine:
         """Each engine gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
@@ -46,6 +53,9 @@ class Ready:
         for name, tensor in weights:
             state[name].copy_(tensor)
         del state
+        if task.purpose == "train":
+            candidates = fast_paths.install(model, task, config)
+            self.untried = None if self.has_tried else candidates
         return engine_class(config.strategy.name)(model, optimizer_factory(config.train), self.hardware, config)
 
 
@@ -70,7 +80,17 @@ def get_ready(session: Session) -> Ready:
         own = own_collator(config.collator, task.spec.tokenizer)
         built = build_model(task.spec, task.head, config)
         collate = Collator(task, prepared.limits) if own is None else OwnCollator(own, task, built.model)
-        job = Job(config, task, prepared.splits, collate, session.group, budget, kind.in_lockstep)
+        job = Job(
+            config,
+            task,
+            prepared.splits,
+            collate,
+            session.group,
+            budget,
+            kind.in_lockstep,
+            hardware.call_cost,
+            session.tell,
+        )
         session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
         ready = Ready(prepared, job, hardware, built)
         found += built.findings
@@ -83,24 +103,7 @@ def get_ready(session: Session) -> Ready:
     if session.world.size > 1:
         ranks_check.compare_models(session, job, ready.built)
     session.summarise(describe_training(job, ready.built, hardware))
-    if trains and config.checks.dry_run:
-        _dry_run(session, ready)
-    elif trains:
-        session.report.checks_not_run["dry run"] = "checks.dry_run=false"
     return ready
-
-
-def save_model(session: Session, job: Job, engine: Engine, name: str | None) -> None:
-    """Every rank takes part, and rank 0 writes. With no name the files are thrown away."""
-    session.group.pulse.step = None  # Writing may take long, and is no step.
-    task = job.task
-    state = engine.whole_state(needs_frozen_weights(task.spec, job.config))
-    if session.world.is_main:
-        with session.folder.staging(name) as staged:
-            export(engine.model, state, task.spec, task.head, job.config, staged)
-            export_encoding(task.spec, task.recipe(), staged)
-    # The others wait here, with no time-out, and not in their next collective.
-    session.group.exchange("saved")
 
 
 def _check_selection(job: Job) -> list[Finding]:
@@ -134,7 +137,7 @@ def _settle_layout(session: Session) -> Hardware:
         session.summarise(
             [("ranks", f"{session.world.size} agree; connecting and a test all-reduce took {seconds:.2f} s")]
         )
-        if kind.shards_state:
+        if kind.shards_state and session.config.checkpoint.keep and session.purpose == "train":
             ranks_check.require_shared_storage(session)
     elif session.world.launched or kind.shards_state:
         session.group.open_collectives(hardware.device, session.stall_seconds)
@@ -156,18 +159,47 @@ def _resolved(config: Config, hardware: Hardware) -> Config:
     )
 
 
-def _dry_run(session: Session, ready: Ready) -> None:
+def dry_run(session: Session, ready: Ready) -> None:
+    if not session.config.checks.dry_run:
+        session.report.checks_not_run["dry run"] = "checks.dry_run=false"
+        return
+    job = ready.job
     session.group.pulse.enter(DRY_RUN)
     with session.together():
         if ready.prepared.twin is not None:
-            rehearse_on_twin(ready.job, ready.prepared.twin)
+            rehearse_on_twin(job, ready.prepared.twin)
     engine = ready.new_engine()
-    findings = rehearse(ready.job, engine)
-    save_model(session, ready.job, engine, name=None)
+    settle_fast_paths(session, ready, engine)
+    findings = rehearse(job, engine)
+    for _ in whole_tensors(engine) if engine.shards_state and job.config.checkpoint.keep else ():
+        session.group.pulse.tick()
+    save_model(session, job, engine, name=None)
     engine.close()
     del engine
-    gc.collect()
+    release_memory()
     with session.together() as found:
         found += findings
     session.report.dry_runs = ["passed"] * session.world.size
     session.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])
+
+
+def settle_fast_paths(session: Session, ready: Ready, engine: Engine) -> None:
+    """Once: in the dry run, or without one just before step 1."""
+    if ready.untried is None:
+        return
+    job = ready.job
+    job.fast, findings = choose_fast_paths(job, engine, ready.untried)
+    ready.untried, ready.has_tried = None, True
+    session.largest_batch = job.largest_micro_batch // len(ready.hardware.replicas)
+    with session.together() as found:
+        found += findings
+    if names := [text for name, text in fast_paths.DESCRIPTIONS.items() if getattr(job.fast, name)]:
+        session.summarise([("fast paths", ", ".join(names))])
+
+
+def claim_folder(session: Session, prepared: Prepared) -> None:
+    if session.world.is_main:
+        session.tell(session.folder.claim(session.config))
+        if prepared.left_out:
+            session.folder.write_skipped(skipped_rows(prepared.left_out))
+    session.folder.claimed = True

@@ -2,27 +2,31 @@
 
 import json
 import os
+import shlex
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NoReturn
 
 from safetrain.checks.waivers import refuses, waive
 from safetrain.config.schema import Config
 from safetrain.data.locate import locate_for
 from safetrain.findings import Finding, Report
-from safetrain.findings.report import DryRun, Status
+from safetrain.findings.report import FORMAT, DryRun, Status
 from safetrain.findings.text import counted
 from safetrain.ranks.ending import CRASHED, DONE, SIGNALLED, STOPPED, WRONG_COMMAND, Ending, agree
 from safetrain.ranks.group import Group
 from safetrain.ranks.pulse import DRY_RUN, describe_place
+from safetrain.ranks.signals import Signalled, StopRequest, on_stop_signals
 from safetrain.ranks.watchdog import Watchdog
-from safetrain.ranks.world import REPORT_FILE, World
-from safetrain.run.failures import Signalled, ending_of, less_memory, signals_raise
-from safetrain.run.folder import RunFolder, check_usable, run_folder_path
+from safetrain.ranks.world import LAUNCHER_PID, REPORT_FILE, TRIAL, World
+from safetrain.run.failures import ending_of
+from safetrain.run.folder import FINISHED, RunFolder, check_usable, run_folder_path
 from safetrain.run.terminal import Terminal
 from safetrain.tasks.base import Purpose
+from safetrain.training.memory import less_memory
 
 _AUTO_STALL_SECONDS = 600.0
 _PATIENCE_SECONDS = 5.0
@@ -38,8 +42,10 @@ class _AgreedStop(Exception):
 class Session:
     """`config` gains what `auto` picked as the run goes. Rank 0 speaks and writes, as long as it is alive."""
 
-    def __init__(self, command: str, config: Config) -> None:
-        self.command, self.config = command, config
+    def __init__(self, command: str, config: Config, argv: Sequence[str], started: float) -> None:
+        """`started` is on the clock of time.monotonic."""
+        self.command, self.config, self.started = command, config, started
+        self._argv = argv
         self.purpose: Purpose = "eval" if command == "eval" else "predict" if command == "predict" else "train"
         # What a finished command says last.
         self.outcome = ""
@@ -53,19 +59,25 @@ class Session:
         self._folder: RunFolder | None = None
         self.largest_batch = 0
         self.has_stepped = False
+        self.stop = StopRequest(self.world.launched)
+        self.saved_step: int | None = None
+        # What lets the same command see that there is nothing left to do.
+        self.finished_record: dict[str, Any] | None = None
+        self._is_paused = self._was_finished = False
         # Undone before the last words are printed, also when the watchdog's thread prints them.
         self.on_conclusion = ExitStack()
 
     def execute(self, command: Callable[["Session"], None]) -> int:
         watchdog = Watchdog(self.group, self.stall_seconds, self._conclude)
-        with signals_raise() as hold_signals:
+        with on_stop_signals(self.stop), ExitStack() as cleanup:
+            cleanup.callback(lambda: self._folder.unlock() if self._folder else None)
             try:
                 try:
                     self._open_folder()
                     command(self)
                     self.group.exchange("done")
                 finally:
-                    hold_signals()
+                    self.stop.held = True
             except _AgreedStop as stop:
                 status = watchdog.finish(stop.ending)
             except (Exception, Signalled) as error:
@@ -97,6 +109,14 @@ class Session:
             raise _AgreedStop(agreed)
         self.tell(agreed.findings)
 
+    def pause(self, number: int) -> NoReturn:
+        """For all ranks together, after a signal or, with no `number`, because time has run out."""
+        self._is_paused = True
+        raise _AgreedStop(Ending(SIGNALLED + number if number else DONE))
+
+    def already_finished(self, report: Report) -> None:
+        self.report, self._was_finished = report, True
+
     def tell(self, findings: tuple[Finding, ...] | list[Finding]) -> None:
         self.report.findings += findings
         if self.world.is_main:
@@ -122,8 +142,11 @@ class Session:
             path = run_folder_path(self.config, self.locations, self.purpose)
             if self.world.is_main:
                 check_usable(path)
-        path = Path(self.group.exchange(str(path))[0])
-        self._folder = RunFolder(path, self.command)
+                folder = RunFolder(path, self.command)
+                folder.lock()
+                self._folder = folder
+        path, inner = map(Path, self.group.exchange([str(path), str(self._folder.path if self._folder else path)])[0])
+        self._folder = self._folder or RunFolder(inner, "train")
         self.config = self.config.updated({"output_dir": str(path)})
 
     def _ending_of(self, error: BaseException) -> Ending:
@@ -147,16 +170,37 @@ class Session:
         if status == WRONG_COMMAND or self._folder is None:
             return
         try:
-            moved = self.folder.claim(self.config)
-            report.findings += moved
-            self.terminal.findings(moved)
-            self.folder.write_report(report)
+            self._write()
         except OSError as error:
             self.terminal.complain(f"report.json could not be written in {self.folder.path}: {error}")
             return
         self._last_words(status)
 
+    def _write(self) -> None:
+        """A run that has not begun leaves the one in the folder as it is, but for the report."""
+        folder, report = self.folder, self.report
+        if self._was_finished and folder.holds_report(report):
+            return
+        if not folder.holds_run:
+            folder.claim(self.config)
+        folder.write_report(report)
+        if self.finished_record is not None and report.status == "finished":
+            folder.write_json(FINISHED, {"format": FORMAT, **self.finished_record, "report": report.to_dict()})
+
+    def _resume_command(self) -> str:
+        if TRIAL in os.environ:
+            words = ["--config-dir", str(self.folder.path), "--config-name", "config", "resume=auto"]
+        else:
+            words = [
+                each for each in self._argv if not each.lstrip("+").startswith(("resume=", "output_dir=", "--local"))
+            ]
+            words.append(f"output_dir={self.folder.path}")
+        by_another = self.world.launched and LAUNCHER_PID not in os.environ
+        return f"to resume{', under the same launcher or another' * by_another}: {shlex.join(['safetrain', *words])}"
+
     def _status(self, exit_status: int) -> Status:
+        if self._is_paused:
+            return "interrupted"
         if exit_status == DONE:
             return "checked" if self.command in ("check", "prepare") else "finished"
         if exit_status > SIGNALLED:
@@ -169,12 +213,17 @@ class Session:
 
     def _last_words(self, exit_status: int) -> None:
         report, where = self.report, f"report: {self.folder.path / 'report.json'}"
-        if report.status == "finished":
+        if self._was_finished:
+            more = "nothing was changed. Ask for more epochs or steps to go on, or resume=never to start again"
+            self.terminal.say(f"this run is already finished; {more}; model: {self.folder.path / 'model'}")
+        elif report.status == "finished":
             self.terminal.say(f"finished; {self.outcome or where}")
         elif report.status == "checked":
             self.terminal.say(f"no errors; {where}")
         elif report.status == "interrupted":
-            self.terminal.complain(f"interrupted by {signal.Signals(exit_status - SIGNALLED).name}; {where}")
+            cause = signal.Signals(exit_status - SIGNALLED).name if exit_status > SIGNALLED else "train.max_time"
+            saved = f"step {self.saved_step:,} is saved; " if self.saved_step else ""
+            self.terminal.complain(f"interrupted by {cause}; {saved}{where}")
         elif report.status == "refused":
             causes = [finding for finding in report.findings if refuses(finding, self.config.checks)]
             more = f"`safetrain explain {causes[0].code}` says more"
@@ -184,3 +233,5 @@ class Session:
             self.terminal.complain(
                 f"failed in {describe_place(self.group.pulse.phase, self.group.pulse.step)}; {where}"
             )
+        if report.status in ("interrupted", "failed") and self.command == "train" and self.folder.holds_run:
+            self.terminal.complain(self._resume_command())

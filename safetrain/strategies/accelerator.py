@@ -18,7 +18,7 @@ def new_accelerator(hardware: Hardware) -> Accelerator:
             DistributedDataParallelKwargs(
                 # Which parameters a step uses can change from step to step, as with LayerDrop or routed experts.
                 find_unused_parameters=True,
-                # Broadcasting buffers would make each forward a collective, and ranks run unequal numbers of them.
+                # Each rank keeps the statistics of its own batches, until it scores.
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
             )

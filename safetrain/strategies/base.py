@@ -1,7 +1,8 @@
 """What the step needs from a strategy."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from safetrain.tasks.batch import Batch
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 Terms = dict[str, Tensor]
+Totals = Mapping[str, float]
 ComputeTerms = Callable[[Any, Batch], Terms]
 
 
@@ -28,9 +30,20 @@ class Engine(ABC):
     # Forward or backward passes are collectives, so all ranks must run equally many.
     in_lockstep: ClassVar[bool] = False
 
+    optimizer: torch.optim.Optimizer
+
     def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
         """`model` is on the CPU, with the same weights on every rank."""
         self.model, self.hardware, self.config = model, hardware, config
+
+    def agree(self, *numbers: float) -> list[float]:
+        """The largest of each over all ranks."""
+        if self.hardware.world.size == 1:
+            return list(numbers)
+        dist.all_reduce(
+            values := torch.tensor(numbers, dtype=torch.float64, device=self.hardware.device), dist.ReduceOp.MAX
+        )
+        return list(values.tolist())
 
     @classmethod
     def vet(cls, config: Config, hardware: Hardware) -> list[Finding]:
@@ -38,11 +51,18 @@ class Engine(ABC):
         return []
 
     @abstractmethod
-    def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Terms, last: bool) -> Tensor:
+    def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Totals, last: bool) -> Tensor:
         """Forward and backward for one micro-batch; returns its share of the step's loss.
 
         Each term is divided by its total weight over the whole step, and gradients are summed over ranks.
         """
+
+    def exchange(self) -> None:  # noqa: B027
+        """After the last micro-batch, for a strategy that has not summed its gradients on the way."""
+
+    def discard(self) -> None:
+        """Forget the gradients. Only a strategy that is not in lockstep can, in the middle of a step."""
+        self.model.zero_grad(set_to_none=True)
 
     @abstractmethod
     def update(self, lr: float) -> float:
@@ -52,6 +72,36 @@ class Engine(ABC):
     def loss_scale(self) -> float | None:
         """Under fp16. While it is above 1, an infinite gradient is only the scale finding its level."""
         return None
+
+    @property
+    def scaler_state(self) -> dict[str, float]:
+        """Under fp16: `scale`, and the `good_steps` since it last changed."""
+        return {}
+
+    def restore_scaler(self, state: Mapping[str, float]) -> None:  # noqa: B027
+        """Only called under fp16."""
+
+    def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors on every rank, named `weight/key`, so that any layout can take them up."""
+        for name, parameter in self.model.named_parameters():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                yield f"{name}/{key}", self.whole(value)
+
+    def restore_optimizer(self, state: Iterable[tuple[str, Tensor]], idle_step: Callable[[], None]) -> None:
+        """`idle_step` runs a step that changes no weight, for an optimizer whose state only a step can create."""
+        parameters, fused = dict(self.model.named_parameters()), self.optimizer.defaults.get("fused")
+        for path, whole in state:
+            name, _, key = path.rpartition("/")
+            parameter = parameters[name]
+            if key == "step":
+                value = whole.to(parameter.device if fused else "cpu", copy=True)
+            else:
+                value = self.part_of(whole, parameter)
+            self.optimizer.state[parameter][key] = value
+
+    def part_of(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        """This rank's part of a tensor that belongs to a weight."""
+        return whole.to(parameter.device, copy=True)
 
     def placed(self, batch: Batch) -> Batch:
         return batch.to(self.hardware.device)
@@ -77,10 +127,19 @@ class Engine(ABC):
     def _batch_norms(self) -> list[Any]:
         return batch_norms(self.model)
 
+    @cached_property
+    def statistics(self) -> list[Tensor]:
+        """What a forward pass in training changes, and a step that is not applied must put back."""
+        return [buffer for module in self._batch_norms for buffer in module.buffers()]
+
+    def own_state(self, frozen_too: bool) -> dict[str, Tensor]:
+        """This rank's part of the weights, and the buffers."""
+        state = self.model.state_dict(keep_vars=True)
+        return {n: p for n, p in state.items() if frozen_too or p.requires_grad or not isinstance(p, nn.Parameter)}
+
     def whole_state(self, frozen_too: bool = True) -> dict[str, Tensor]:
         """On rank 0, copies of the weights and buffers in main memory, gathered one at a time. Tied ones stay one."""
-        state, copies = self.model.state_dict(keep_vars=True), {}
-        state = {n: p for n, p in state.items() if frozen_too or p.requires_grad or not isinstance(p, nn.Parameter)}
+        state, copies = self.own_state(frozen_too), {}
         for part in state.values():
             if id(part) not in copies:
                 gathered = self.whole(part).detach()
@@ -92,10 +151,9 @@ class Engine(ABC):
         return part
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over ranks, on the device."""
-        values = values.to(self.hardware.device)
+        """The sum over ranks."""
         if self.hardware.world.size > 1:
-            dist.all_reduce(values)
+            dist.all_reduce(values := values.to(self.hardware.device))
         return values
 
     def close(self) -> None:  # noqa: B027
@@ -107,10 +165,25 @@ def batch_norms(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kinds)]
 
 
-def share_of_loss(terms: Terms, totals: Terms) -> Tensor:
-    return torch.stack([term / totals[name].where(totals[name] > 0, 1) for name, term in terms.items()]).sum()
+def share_of_loss(terms: Terms, totals: Totals) -> Tensor:
+    loss = torch.stack([term / (totals[name] or 1) for name, term in terms.items()]).sum()
+    # Times one, or NaN: a loss that is not finite then spoils the gradient too, and every strategy refuses the update.
+    return loss * (loss.detach() * 0 + 1)
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr
+
+
+def norm_of(gradients: list[Tensor]) -> Tensor:
+    if gradients and gradients[0].device.type == "cpu":
+        # torch's norm uses one core there, and loses digits on a tensor as large as a word table.
+        return torch.stack([torch.dot(flat := each.reshape(-1), flat).double() for each in gradients]).sum().sqrt()
+    return nn.utils.get_total_norm(gradients)
+
+
+def clip(gradients: list[Tensor], norm: float, limit: float, scale: float = 1.0) -> None:
+    """A limit of 0 is none. The gradients are also divided by the loss `scale`."""
+    if gradients and (factor := min((limit or math.inf) / (norm + 1e-6), 1.0) / scale) != 1:
+        torch._foreach_mul_(gradients, factor)  # One kernel for all, as torch's own clipping does.

@@ -2,18 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from safetrain.config.schema import Config
 from safetrain.models.hub import HfModel
-from safetrain.strategies.base import ComputeTerms, Engine, MakeOptimizer, Terms, set_lr, share_of_loss
+from safetrain.models.layers import stacked_layers
+from safetrain.strategies.base import (
+    ComputeTerms,
+    Engine,
+    MakeOptimizer,
+    Totals,
+    clip,
+    norm_of,
+    set_lr,
+    share_of_loss,
+)
 from safetrain.strategies.hardware import Hardware
 from safetrain.tasks.batch import Batch
 
@@ -42,10 +52,10 @@ class Fsdp(Engine):
         fully_shard(model, **options)
         if model.can_generate():
             register_fsdp_forward_method(model, "generate")
-        self._optimizer = make_optimizer(model.parameters())
+        self.optimizer = make_optimizer(model.parameters())
         self._scale, self._good_steps = _FIRST_SCALE if hardware.precision == "fp16" else 1.0, 0
 
-    def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Terms, last: bool) -> Tensor:
+    def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Totals, last: bool) -> Tensor:
         with self.autocast():
             loss = share_of_loss(compute(self.model, self.placed(batch)), totals)
         # Gradients are reduced after every micro-batch, since putting that off would hold them whole. FSDP averages.
@@ -54,15 +64,13 @@ class Fsdp(Engine):
 
     def update(self, lr: float) -> float:
         shards = [_local(parameter.grad) for parameter in self.model.parameters() if parameter.grad is not None]
-        own = nn.utils.get_total_norm([shard for shard in shards if shard.numel()])
+        own = norm_of([shard for shard in shards if shard.numel()])
         norm = math.sqrt(self.total(own.double() ** 2)) / self._scale
         if math.isfinite(norm):
-            factor = min((self.config.train.max_grad_norm or math.inf) / (norm + 1e-6), 1.0) / self._scale
-            for shard in shards if factor != 1 else ():
-                shard.mul_(factor)
-            set_lr(self._optimizer, lr)
-            self._optimizer.step()
-        self._optimizer.zero_grad(set_to_none=True)
+            clip(shards, norm, self.config.train.max_grad_norm, self._scale)
+            set_lr(self.optimizer, lr)
+            self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=True)
         if self.loss_scale is not None:
             self._good_steps = (self._good_steps + 1) % _STEPS_TO_GROW if math.isfinite(norm) else 0
             self._scale *= 0.5 if not math.isfinite(norm) else 2 if self._good_steps == 0 else 1
@@ -72,9 +80,24 @@ class Fsdp(Engine):
     def loss_scale(self) -> float | None:
         return self._scale if self.hardware.precision == "fp16" else None
 
-    def whole_state(self, frozen_too: bool = True) -> dict[str, Tensor]:
+    @property
+    def scaler_state(self) -> dict[str, float]:
+        return {} if self.loss_scale is None else {"scale": self._scale, "good_steps": self._good_steps}
+
+    def restore_scaler(self, state: Mapping[str, float]) -> None:
+        self._scale, self._good_steps = state["scale"], int(state["good_steps"])
+
+    def part_of(self, whole: Tensor, parameter: Any) -> Tensor:
+        shard = distribute_tensor(whole.clone(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+        return shard.to(parameter.device)
+
+    def own_state(self, frozen_too: bool) -> dict[str, Tensor]:
         self.model.reshard()  # An evaluation leaves the root's weights gathered, in the type that it computed in.
-        return super().whole_state(frozen_too)
+        return super().own_state(frozen_too)
+
+    def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
+        self.model.reshard()
+        return super().optimizer_state()
 
     def whole(self, part: Tensor) -> Tensor:
         return part.to(self.hardware.device).full_tensor() if isinstance(part, DTensor) else part  # type: ignore[attr-defined]
@@ -98,12 +121,4 @@ def _own_layers(model: nn.Module) -> list[nn.Module]:
         return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
     everywhere = uses(model)
-    return [layer for layer in _layers(model) if all(everywhere[key] == n for key, n in uses(layer).items())]
-
-
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList) and any(child.children()):
-            yield child
-        else:
-            yield from _layers(child)
+    return [layer for layer in stacked_layers(model) if all(everywhere[key] == n for key, n in uses(layer).items())]

@@ -27,6 +27,11 @@ class Hardware:
     def default_token_budget(self) -> int:
         return 16384 if self.device.type == "cuda" else 4096
 
+    @property
+    def call_cost(self) -> int:
+        """What one more forward and backward pass costs whatever its size, in tokens. A GPU idles in a small one."""
+        return {"cuda": 8192, "mps": 2048}.get(self.device.type, 128)
+
 
 def choose_hardware(config: Config, world: World) -> Hardware:
     device = _device(config.device, world)

@@ -3,7 +3,9 @@
 import importlib.util
 import math
 import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from safetrain.config.schema import Config
 from safetrain.findings import Finding, refusal, usage_error
 from safetrain.findings.text import describe_error
 from safetrain.models.hub import HfModel
-from safetrain.strategies.base import ComputeTerms, Engine, MakeOptimizer, Terms, set_lr, share_of_loss
+from safetrain.strategies.base import ComputeTerms, Engine, MakeOptimizer, Totals, set_lr, share_of_loss
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.zero_config import conflicts, engine_config, stage_of
 from safetrain.tasks.batch import Batch
@@ -42,7 +44,7 @@ class Zero(Engine):
         settings = engine_config(config, hardware)
         deepspeed.init_distributed(str(dist.get_backend()), auto_mpi_discovery=False, verbose=False)
         # Before any weight is sharded, while its shape still says whether it decays.
-        self._optimizer = make_optimizer(model.parameters())
+        self.optimizer = make_optimizer(model.parameters())
         # DeepSpeed takes its fp32 copy from the rounded weights, so the true ones are kept to put back.
         self._unrounded: dict[Tensor, Tensor] = {
             parameter: parameter.data for parameter in model.parameters() if hardware.half_dtype
@@ -55,15 +57,15 @@ class Zero(Engine):
             for module in model.modules():
                 for name, buffer in list(module.named_buffers(recurse=False)):
                     setattr(module, name, buffer.to(hardware.device))
-        self._engine = deepspeed.initialize(model=model, optimizer=self._optimizer, config=settings)[0]
+        self._engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
         for parameter in [parameter for parameter in self._unrounded if parameter.requires_grad]:
-            deepspeed.utils.safe_set_full_fp32_param(parameter, self._unrounded.pop(parameter).to(hardware.device))
+            self._set(parameter, self._unrounded.pop(parameter))
         running = (self._engine.zero_optimization_stage(), self._engine.dp_world_size, self._engine.device.type)
         if running != (stage_of(config), hardware.world.size, hardware.device.type):
             message = "DeepSpeed runs stage {} on {} rank(s) of {}, which was not asked for".format(*running)
             raise refusal("engine-config-conflict", message, "unset DS_ACCELERATOR, and check the DeepSpeed config")
 
-    def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Terms, last: bool) -> Tensor:
+    def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Totals, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
         loss = share_of_loss(compute(self._engine, self.placed(batch)), totals)
         self._engine.backward(loss * self.hardware.world.size)  # ZeRO averages over the ranks.
@@ -72,13 +74,68 @@ class Zero(Engine):
         return loss.detach()
 
     def update(self, lr: float) -> float:
-        set_lr(self._optimizer, lr)
+        set_lr(self.optimizer, lr)
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
 
     @property
     def loss_scale(self) -> float | None:
         return float(self._engine.optimizer.loss_scale) if self.hardware.precision == "fp16" else None
+
+    @property
+    def scaler_state(self) -> dict[str, float]:
+        if self.loss_scale is None:
+            return {}
+        scaler = self._engine.optimizer.loss_scaler
+        since = scaler.cur_iter - scaler.last_overflow_iter - 1 if scaler.dynamic else 0
+        return {"scale": self.loss_scale, "good_steps": since, "hysteresis": scaler.cur_hysteresis}
+
+    def restore_scaler(self, state: Mapping[str, float]) -> None:
+        if (scaler := self._engine.optimizer.loss_scaler).dynamic:
+            scaler.cur_scale, scaler.cur_hysteresis = state["scale"], int(state.get("hysteresis", scaler.delayed_shift))
+            scaler.cur_iter, scaler.last_overflow_iter = int(state["good_steps"]), -1
+
+    def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
+        """The optimizer holds flat partitions, which share one count of steps."""
+        flat: dict[str, Tensor] = next(iter(self.optimizer.state.values()), {})
+        for name, parameter in self.model.named_parameters():
+            for key in flat if parameter.requires_grad else ():
+                whole = (
+                    flat[key] if key == "step" else self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
+                )
+                yield f"{name}/{key}", whole
+
+    def restore_optimizer(self, state: Iterable[tuple[str, Tensor]], idle_step: Callable[[], None]) -> None:
+        idle_step()
+        parameters, steps = dict(self.model.named_parameters()), 0.0
+        for path, whole in state:
+            name, _, key = path.rpartition("/")
+            if key == "step":
+                steps = max(steps, float(whole))
+            else:
+                self._set(parameters[name], whole, key)
+        for flat in (each for each in self.optimizer.state.values() if "step" in each):
+            flat["step"].fill_(steps)
+
+    def _set(self, parameter: Tensor, whole: Tensor, key: str | None = None) -> None:
+        """A weight's fp32 copy, or one of its states in the optimizer."""
+        utils, world, value = self._deepspeed.utils, self.hardware.world, whole.to(self.hardware.device)
+        setter = (
+            utils.safe_set_full_fp32_param
+            if key is None
+            else partial(utils.safe_set_full_optimizer_state, optim_state_key=key)
+        )
+        if stage_of(self.config) == 3:
+            # DeepSpeed's own cutting fails on a weight that the ranks cannot share evenly.
+            value = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % world.size)).chunk(world.size)[
+                world.rank
+            ]
+            setter = (
+                utils.safe_set_local_fp32_param
+                if key is None
+                else partial(utils.safe_set_local_optimizer_state, optim_state_key=key)
+            )
+        setter(parameter, value)
 
     def placed(self, batch: Batch) -> Batch:
         """With no autocast, pixels and sounds must have the weights' type."""

@@ -25,6 +25,12 @@ class Batch:
     indices: Ints
     row_weights: Mapping[str, NDArray[np.float64]]
     row_tokens: Ints
+    # The inputs as they were on the CPU, so that nothing has to be read back from a GPU.
+    kept: Mapping[str, Tensor] | None = None
+
+    @property
+    def host(self) -> Mapping[str, Tensor]:
+        return self.kept or self.inputs
 
     @property
     def weights(self) -> dict[str, float]:
@@ -35,7 +41,11 @@ class Batch:
         return int(self.row_tokens.sum())
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, inputs={name: each.to(device, non_blocking=True) for name, each in self.inputs.items()})
+        moved = {name: each.to(device, non_blocking=True) for name, each in self.inputs.items()}
+        return replace(self, inputs=moved, kept=self.host)
+
+    def pinned(self) -> "Batch":
+        return replace(self, inputs={name: each.pin_memory() for name, each in self.inputs.items()})
 
     def part(self, rows: Ints) -> "Batch":
         inputs = {name: each[rows] for name, each in self.inputs.items()}

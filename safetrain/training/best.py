@@ -11,17 +11,19 @@ from safetrain.training.job import Job
 
 @dataclass
 class Best:
-    """`weights` are the trained ones, in rank 0's main memory. `stale` counts the validations since."""
+    """`weights` are the trained ones, on rank 0. `stale` counts the validations since, up to step `judged`."""
 
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     stale: int = 0
+    judged: int = 0
     weights: dict[str, Tensor] = field(default_factory=dict)
 
     def judge(self, job: Job, engine: Engine, step: int, metrics: dict[str, float]) -> None:
         settings = job.config.eval
-        if not settings.keep_best and settings.patience is None:
+        if (not settings.keep_best and settings.patience is None) or step == self.judged:
             return
+        self.judged = step
         # Ranks on unlike machines might round a score differently, and must not part ways over it.
         metrics = job.group.exchange(metrics)[0]
         sign = -1 if settings.lower_is_better else 1

@@ -41,8 +41,12 @@ def rehearse(job: Job, engine: Engine) -> list[Finding]:
     The largest step comes second, when the optimizer's state is in memory too.
     """
     unused: list[set[str]] = []
+    # The run will meet these steps again, and say so then.
+    skipped, tell = list(job.skipped), job.tell
+    job.tell = lambda found: tell([each for each in found if each.code != "non-finite-step"])
     for step in (1, job.largest_step):
         run_step(job, engine, step, before_update=lambda: unused.append(set(engine.unused_parameters())))
+    job.skipped, job.tell = skipped, tell
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
         evaluate(job, engine, split, longest)

@@ -1,7 +1,7 @@
 """Running a split through the model: each row once, whatever the number of ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,22 @@ import torch
 
 from safetrain.data.rows import Ints
 from safetrain.strategies.base import Engine
-from safetrain.tasks.base import Outputs
+from safetrain.tasks.base import Outputs, Scored
+from safetrain.tasks.batch import Batch
 from safetrain.training.job import Job
+from safetrain.training.memory import is_out_of_memory, release_memory, row_too_large
 
 # No training step has the number 0. Every evaluation hides the same tokens, so scores compare across runs too.
 _SEED = (0, 0)
 
 # Hears about how many rows are done.
 Advance = Callable[[int], None] | None
+# Is asked after each batch whether this rank wants to stop.
+GiveUp = Callable[[], bool] | None
+
+
+class GivenUpError(Exception):
+    """All ranks raise it together."""
 
 
 def rows_to_score(job: Job, split: str) -> Ints:
@@ -30,19 +38,23 @@ def rows_to_score(job: Job, split: str) -> Ints:
 
 
 def evaluate(job: Job, engine: Engine, split: str, indices: Ints, advance: Advance = None) -> dict[str, float]:
-    loss, outputs = infer(job, engine, split, indices, advance)
+    return metrics_of(job, split, *infer(job, engine, split, indices, advance))
+
+
+def metrics_of(job: Job, split: str, loss: float, outputs: Outputs) -> dict[str, float]:
     return {"loss": loss, **job.task.metrics(job.splits[split], outputs, loss)}
 
 
-def infer(job: Job, engine: Engine, split: str, indices: Ints, advance: Advance = None) -> tuple[float, Outputs]:
+def infer(
+    job: Job, engine: Engine, split: str, indices: Ints, advance: Advance = None, give_up: GiveUp = None
+) -> tuple[float, Outputs]:
     """The loss, and each row's output in the rows' order."""
     sums: dict[str, float] = defaultdict(float)
     weights: dict[str, float] = defaultdict(float)
     outputs: dict[int, Any] = {}
     engine.set_training(False)
-    for batch in job.own_batches(split, indices, _SEED):
-        with torch.no_grad(), engine.autocast():
-            scored = job.task.score(engine.model, engine.placed(batch), job.splits[split], job.in_lockstep)
+    stopping = False
+    for batch, scored in _scored(job, engine, split, job.own_batches(split, indices, _SEED)):
         job.group.pulse.tick()
         for name, term in scored.sums.items():
             sums[name] += float(term)
@@ -50,8 +62,30 @@ def infer(job: Job, engine: Engine, split: str, indices: Ints, advance: Advance 
         outputs.update(zip(batch.indices.tolist(), scored.outputs, strict=False))
         if advance:
             advance(len(outputs) * job.group.world.size)
+        if give_up and (stopping := bool(engine.agree(give_up())[0] if job.in_lockstep else give_up())):
+            break
 
-    parts = job.group.gather((dict(sums), dict(weights), outputs))
+    parts = job.group.gather((dict(sums), dict(weights), outputs, stopping))
+    if any(part[3] for part in parts):
+        raise GivenUpError
     loss = sum(sum(part[0][name] for part in parts) / (sum(part[1][name] for part in parts) or 1) for name in sums)
     outputs = {index: output for part in parts for index, output in part[2].items()}
     return loss, {index: outputs[index] for index in sorted(outputs)}
+
+
+def _scored(job: Job, engine: Engine, split: str, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Scored]]:
+    """A batch that does not fit in memory is run in halves."""
+    for batch in batches:
+        try:
+            with torch.no_grad(), engine.autocast():
+                scored = job.task.score(engine.model, engine.placed(batch), job.splits[split], job.in_lockstep)
+        except Exception as error:
+            if not is_out_of_memory(error) or job.in_lockstep or not len(batch.indices):
+                raise
+            if len(batch.indices) == 1:
+                raise row_too_large(job.config, job.splits[split], int(batch.indices[0]), batch.tokens) from error
+        else:
+            yield batch, scored
+            continue
+        release_memory()
+        yield from _scored(job, engine, split, batch.split(2))

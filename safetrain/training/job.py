@@ -1,7 +1,8 @@
 """Everything that a step or an evaluation needs besides the engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -10,14 +11,18 @@ from safetrain.checks.collator import Collator
 from safetrain.checks.own_collator import OwnCollator
 from safetrain.config.schema import Config
 from safetrain.data.rows import Ints, Rows
+from safetrain.findings import Finding
 from safetrain.ranks.group import Group
 from safetrain.tasks.base import Task
 from safetrain.tasks.batch import Batch
-from safetrain.training.plan import Plan, deal
+from safetrain.training.fast_paths import FastPaths
+from safetrain.training.plan import Costs, Plan, deal
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
+    """`token_budget` and `fast` change only where all ranks agree. `tell` passes a finding on to the user."""
+
     config: Config
     task: Task
     splits: Mapping[str, Rows]
@@ -25,6 +30,11 @@ class Job:
     group: Group
     token_budget: int
     in_lockstep: bool
+    call_cost: float
+    tell: Callable[[list[Finding]], None]
+    fast: FastPaths = field(default_factory=FastPaths)
+    # The steps whose update was not finite and was left out.
+    skipped: list[int] = field(default_factory=list)
 
     @cached_property
     def plan(self) -> Plan:
@@ -35,7 +45,7 @@ class Job:
         return {split: self.task.lengths(rows) for split, rows in self.splits.items()}
 
     @cached_property
-    def _shapes(self) -> dict[str, Ints]:
+    def shapes(self) -> dict[str, Ints]:
         return {split: self.task.shapes(rows) for split, rows in self.splits.items()}
 
     @cached_property
@@ -44,33 +54,41 @@ class Job:
 
     @property
     def largest_micro_batch(self) -> int:
-        """The padded tokens of the largest step's largest forward pass."""
-        lengths, dealt = self.lengths["train"], self.deal("train", self.plan.rows(self.largest_step))
-        return max(len(part) * int(lengths[part].max(axis=0).sum()) for own in dealt for part in own if len(part))
+        """The tokens of the largest step's largest forward pass."""
+        dealt = self.deal("train", self.plan.rows(self.largest_step))
+        return max(self.costs("train").tokens(self.lengths["train"][part]) for own in dealt for part in own)
 
-    def deal(self, split: str, indices: Ints) -> list[list[Ints]]:
-        ranks, shapes = self.group.world.size, self._shapes[split]
-        return deal(indices, self.lengths[split], ranks, self.token_budget, self.in_lockstep, shapes)
+    def costs(self, split: str) -> Costs:
+        """Scored rows are sorted by length over the whole split, which leaves next to no padding."""
+        by_length = self.fast.by_length if self.task.purpose == "train" else self.config.train.fast_paths
+        return Costs(
+            self.token_budget, self.call_cost if by_length else math.inf, self.fast.padding_free and split == "train"
+        )
 
-    def own_batches(self, split: str, indices: Ints, seed: Sequence[int]) -> Iterator[Batch]:
+    def deal(self, split: str, indices: Ints, costs: Costs | None = None) -> list[list[Ints]]:
+        ranks, costs = self.group.world.size, costs or self.costs(split)
+        return deal(indices, self.lengths[split], ranks, costs, self.in_lockstep, self.shapes[split])
+
+    def own_batches(
+        self, split: str, indices: Ints, seed: Sequence[int], costs: Costs | None = None
+    ) -> Iterator[Batch]:
         """This rank's micro-batches of the given rows: at least one."""
         world, rows, lengths = self.group.world, self.splits[split], self.lengths[split]
-        for part in self.deal(split, indices)[world.rank]:
+        for part in self.deal(split, indices, costs)[world.rank]:
             if len(part):
                 yield self.collate(rows, part, seed)
             else:
                 shortest = indices[np.argmin(lengths[indices].sum(axis=1), keepdims=True)]
                 yield self.collate(rows, shortest, seed).as_filler()
 
-    def step_batches(self, step: int) -> list[Batch]:
+    def step_batches(self, step: int, costs: Costs | None = None) -> list[Batch]:
         indices, seed = self.plan.rows(step), (self.config.train.seed, step)
         if not isinstance(self.collate, OwnCollator):
-            return list(self.own_batches("train", indices, seed))
-        whole, places = (
-            self.collate(self.splits["train"], indices, seed),
-            {index: at for at, index in enumerate(indices)},
-        )
+            return list(self.own_batches("train", indices, seed, costs))
+        whole = self.collate(self.splits["train"], indices, seed)
+        places = {index: at for at, index in enumerate(indices)}
         parts = [
-            np.array([places[index] for index in part]) for part in self.deal("train", indices)[self.group.world.rank]
+            np.array([places[index] for index in part])
+            for part in self.deal("train", indices, costs)[self.group.world.rank]
         ]
         return [whole.part(part) if len(part) else whole.part(np.array([0])).as_filler() for part in parts]

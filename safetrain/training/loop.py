@@ -1,14 +1,22 @@
 """The training loop."""
 
+import math
 import time
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Protocol
 
+from safetrain.findings import SafetrainError
 from safetrain.ranks.pulse import TRAINING
+from safetrain.ranks.signals import StopRequest
 from safetrain.strategies.base import Engine
+from safetrain.tasks.base import Outputs
 from safetrain.training.best import Best
-from safetrain.training.evaluation import evaluate, rows_to_score
+from safetrain.training.checkpoint import Saver
+from safetrain.training.evaluation import GivenUpError, GiveUp, infer, metrics_of, rows_to_score
+from safetrain.training.feed import Feed
 from safetrain.training.job import Job
-from safetrain.training.step import StepResult, run_step
+from safetrain.training.step import NonFiniteError, StepResult, run_step
 
 
 class Observer(Protocol):
@@ -16,34 +24,94 @@ class Observer(Protocol):
 
     def evaluating(self, split: str) -> None: ...
 
-    def evaluated(self, step: int, split: str, metrics: dict[str, float]) -> None: ...
+    def evaluated(self, step: int, split: str, metrics: dict[str, float], outputs: Outputs) -> None: ...
 
 
-def fit(job: Job, engine: Engine, observer: Observer, best: Best) -> int:
-    """Returns the last step. The planned last one is left for the caller to score."""
-    plan, every = job.plan, job.config.eval.every
-    interval = plan.steps_per_epoch if every == "epoch" else every
-    clock = time.perf_counter()
-    for step in range(1, plan.steps + 1):
-        job.group.pulse.enter(TRAINING)
-        result = run_step(job, engine, step)
-        started, clock = clock, time.perf_counter()
-        observer.stepped(result, clock - started)
-        if step % interval == 0 and step < plan.steps:
-            validate(job, engine, observer, step, best)
-            if best.is_out_of_patience(job):
-                return step
-            clock = time.perf_counter()
-    return plan.steps
+class Paused(Exception):
+    """All ranks raise it together, once `step` is saved. With no signal's `number`, time has run out."""
+
+    def __init__(self, step: int, number: int) -> None:
+        super().__init__(step, number)
+        self.step, self.number = step, number
 
 
-def validate(job: Job, engine: Engine, observer: Observer, step: int, best: Best) -> None:
-    if "validation" in job.splits:
-        best.judge(job, engine, step, score(job, engine, observer, step, "validation"))
+@dataclass
+class Loop:
+    """`deadline` is on the clock of time.monotonic."""
 
+    job: Job
+    engine: Engine
+    observer: Observer
+    saver: Saver
+    best: Best
+    stop: StopRequest
+    deadline: float = math.inf
+    _step_seconds: float = 0.0
 
-def score(job: Job, engine: Engine, observer: Observer, step: int, split: str) -> dict[str, float]:
-    job.group.pulse.enter("evaluation", step)
-    observer.evaluating(split)
-    observer.evaluated(step, split, metrics := evaluate(job, engine, split, rows_to_score(job, split)))
-    return metrics
+    def fit(self, step: int = 0, was_last: bool = False) -> int:
+        """Go on after `step`, and return the last one. The planned last one is left for the caller to score.
+
+        A checkpoint comes before its step's validation. `was_last` says that a shorter plan ended at `step`.
+        """
+        job, plan, every = self.job, self.job.plan, self.job.config.eval.every
+        interval, feed = plan.steps_per_epoch if every == "epoch" else every, Feed(job, self.engine.hardware.device)
+        self.stop.deferred, clock = job.config.checkpoint.keep > 0, time.perf_counter()
+        while step < plan.steps:
+            if step and (step % interval == 0 or was_last):
+                self._validate_or_pause(step)
+                if self.best.is_out_of_patience(job):
+                    break
+                clock, was_last = time.perf_counter(), False
+            step += 1
+            result = self._step(step, feed)
+            started, clock = clock, time.perf_counter()
+            self._step_seconds = clock - started
+            self.observer.stepped(result, self._step_seconds)
+            if self._save_or_pause(step):
+                clock = time.perf_counter()
+        self.saver.save(self.engine, step, self.best)
+        self.stop.deferred = False
+        if number := int(self.engine.agree(self.stop.number)[0]):
+            raise Paused(step, number)
+        return step
+
+    def validate(self, step: int, give_up: GiveUp = None) -> None:
+        if "validation" in self.job.splits:
+            self.best.judge(self.job, self.engine, step, self.score(step, "validation", give_up))
+
+    def score(self, step: int, split: str, give_up: GiveUp = None) -> dict[str, float]:
+        job = self.job
+        job.group.pulse.enter("evaluation", step)
+        self.observer.evaluating(split)
+        loss, outputs = infer(job, self.engine, split, rows_to_score(job, split), None, give_up)
+        self.observer.evaluated(step, split, metrics := metrics_of(job, split, loss, outputs), outputs)
+        return metrics
+
+    def _step(self, step: int, feed: Feed) -> StepResult:
+        self.job.group.pulse.enter(TRAINING)
+        try:
+            return run_step(self.job, self.engine, step, feed)
+        except NonFiniteError:
+            with suppress(SafetrainError):  # Unless the weights themselves have overflowed.
+                self.saver.save(self.engine, step - 1, self.best)
+            self.job.group.pulse.enter(TRAINING, step)
+            raise
+
+    def _validate_or_pause(self, step: int) -> None:
+        try:
+            self.validate(step, lambda: bool(self.stop.number) or self._is_late())
+        except GivenUpError:
+            self._save_or_pause(step, given_up=True)
+
+    def _save_or_pause(self, step: int, given_up: bool = False) -> bool:
+        """Whether a checkpoint was written. What any rank wants, all do."""
+        number, late, due = self.engine.agree(self.stop.number, self._is_late(), self.saver.is_due(step))
+        pauses = number or given_up or (late and step < self.job.plan.steps)
+        if pauses or due:
+            self.saver.save(self.engine, step, self.best)
+        if pauses:
+            raise Paused(step, int(number))
+        return bool(due)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() + 2 * (self._step_seconds + self.saver.seconds) > self.deadline

@@ -1,5 +1,6 @@
 """Which rows form each step, and who runs them. Both are pure functions, and the first knows nothing of ranks."""
 
+import heapq
 import math
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,6 +12,8 @@ from safetrain.data.rows import Ints
 
 # Later epochs hold the same rows, so their largest step is much the same.
 _EPOCHS_TO_SEARCH = 8
+# Without padding, the embeddings and masks of a batch are still padded. They may be this many times the budget.
+_PADDED_TO_REAL = 4
 
 
 @dataclass(frozen=True)
@@ -51,30 +54,78 @@ def _order(row_count: int, seed: int, epoch: int) -> Ints:
     return np.random.default_rng([seed, epoch]).permutation(row_count)
 
 
+@dataclass(frozen=True)
+class Costs:
+    """`budget` bounds the tokens of one forward pass, and `call` is what another pass costs, in tokens.
+
+    With `padding_free`, padding costs nothing and takes next to no memory.
+    """
+
+    budget: int
+    call: float = math.inf
+    padding_free: bool = False
+
+    def tokens(self, lengths: Ints) -> int:
+        """Of rows that share a forward pass."""
+        return int(self.running(lengths)[-1]) if len(lengths) else 0
+
+    def running(self, lengths: Ints) -> Ints:
+        """The tokens of the first row, of the first two, and so on."""
+        padded: Ints = np.maximum.accumulate(lengths).sum(axis=1) * np.arange(1, len(lengths) + 1)
+        return np.maximum(lengths.sum(axis=1).cumsum(), padded // _PADDED_TO_REAL) if self.padding_free else padded
+
+
 def deal(
-    indices: Ints, lengths: Ints, ranks: int, token_budget: int, in_lockstep: bool, shapes: Ints | None = None
+    indices: Ints, lengths: Ints, ranks: int, costs: Costs, in_lockstep: bool, shapes: Ints | None = None
 ) -> list[list[Ints]]:
     """Each rank's micro-batches: at least one, and in lockstep equally many. Empty ones are run as fillers.
 
     Rows with different `shapes` never share one.
     """
     kinds = np.zeros(len(indices), np.int64) if shapes is None else shapes[indices]
-    order = np.lexsort((-lengths[indices].sum(axis=1), -kinds))
-    dealt = []
-    for own in (order[rank::ranks] for rank in range(ranks)):
+    sizes = lengths[indices].sum(axis=1)
+    order = np.lexsort((-sizes, -kinds))
+    owners, dealt = _balanced(sizes[order], ranks), []
+    for own in (order[owners == rank] for rank in range(ranks)):
         alike = np.split(indices[own], np.flatnonzero(np.diff(kinds[own])) + 1)
-        dealt.append([part for rows in alike for part in _cut(rows, lengths, token_budget)])
+        dealt.append([part for rows in alike for part in _cut(rows, lengths, costs)])
     count = max(map(len, dealt)) if in_lockstep else 1
     return [own + [indices[:0]] * (count - len(own)) for own in dealt]
 
 
-def _cut(indices: Ints, lengths: Ints, token_budget: int) -> list[Ints]:
-    """A row that is over the budget by itself runs alone."""
+def _balanced(sizes: Ints, ranks: int) -> Ints:
+    """Each row, from the longest, goes to the rank that has the fewest tokens so far."""
+    owners, loads = np.zeros(len(sizes), np.int64), [(0, rank) for rank in range(ranks)]
+    for nth, size in enumerate(sizes.tolist() if ranks > 1 else ()):
+        load, owners[nth] = loads[0]
+        heapq.heapreplace(loads, (load + size, loads[0][1]))
+    return owners
+
+
+def _cut(indices: Ints, lengths: Ints, costs: Costs) -> list[Ints]:
+    """First for memory, where a row that is over the budget by itself runs alone; then for speed."""
     parts, start = [], 0
     while start < len(indices):
-        window = indices[start : start + token_budget]
-        padded = np.maximum.accumulate(lengths[window]).sum(axis=1) * np.arange(1, len(window) + 1)
-        count = max(int(np.searchsorted(padded, token_budget, side="right")), 1)
-        parts.append(window[:count])
-        start += count
+        window = indices[start : start + costs.budget]
+        part = window[: max(int(np.searchsorted(costs.running(lengths[window]), costs.budget, side="right")), 1)]
+        parts += [part] if costs.padding_free else np.split(part, cheapest_cuts(lengths[part], costs.call))
+        start += len(part)
     return parts
+
+
+def cheapest_cuts(widths: Ints, call: float) -> list[int]:
+    """Where to cut rows, longest first, into runs. A run costs `call`, and its widest row for each of its rows."""
+    if len(widths) * widths.max(axis=0).sum() - widths.sum() <= call:
+        return []
+    # A cut between equal rows never pays.
+    edges = np.concatenate([[0], np.flatnonzero(np.diff(widths, axis=0).any(axis=1)) + 1, [len(widths)]])
+    best, following = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
+    for at in reversed(range(len(edges) - 1)):
+        widest = np.maximum.accumulate(widths[edges[at:-1]]).sum(axis=1)
+        totals = call + widest * (edges[at + 1 :] - edges[at]) + best[at + 1 :]
+        best[at], following[at] = totals.min(), at + 1 + totals.argmin()
+    cuts, at = [], following[0]
+    while at < len(edges) - 1:
+        cuts.append(int(edges[at]))
+        at = following[at]
+    return cuts

@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.outcome import Outcome
-from tests.support.programs import SAFETRAIN, finish, free_port, started
+from tests.support.programs import SAFETRAIN, finish, free_port, rank_process, started, wait_for_steps
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +80,34 @@ def test_two_nodes_with_separate_folders_train_one_model(safetrain, job, environ
 
     assert second.returncode == 0
     assert_one_model(Outcome(status, output, nodes[0] / "out"), safetrain(*job))
-    caches = [sorted(path.name for path in (node / "cache").glob("*.arrow")) for node in nodes]
+    caches = [sorted(path.name for path in (node / "cache").glob("*.arrows")) for node in nodes]
     assert caches[0] == caches[1] != []
     assert not (nodes[1] / "out").exists()
+
+
+@pytest.mark.parametrize("script", ["torchrun.sh", "deepspeed.sh"])
+def test_a_script_passes_slurms_signal_on_and_waits_for_the_save(arguments, job, environment, script):
+    argv, folder = arguments([*job, "train.epochs=100000"])
+
+    with started([LAUNCH / script, *argv], env={**environment, "NPROC": "2"}) as process:
+        wait_for_steps(process, folder)
+        process.send_signal(signal.SIGUSR1)
+        output = process.communicate(timeout=60)[0]
+
+    done = Outcome(0, output, folder).report["steps"]["done"]
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == [f"step-{done:08}"]
+    assert "to resume" in output
+
+
+def test_torchrun_restarts_from_the_last_checkpoint(arguments, job, environment):
+    argv, folder = arguments([*job, "train.max_steps=150", "checkpoint.every=1", "eval.every=1000"])
+
+    with started([LAUNCH / "torchrun.sh", *argv], env={**environment, "NPROC": "2", "MAX_RESTARTS": "1"}) as process:
+        victim = rank_process(wait_for_steps(process, folder), 1)
+        while not list(folder.glob("checkpoints/step-*")):
+            assert process.poll() is None
+        victim.kill()
+        output = process.communicate(timeout=200)[0]
+
+    assert (process.returncode, output.count("resume  after step")) == (0, 1), output
+    assert [step["step"] for step in Outcome(0, output, folder).steps] == list(range(1, 151))

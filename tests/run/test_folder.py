@@ -20,7 +20,9 @@ def test_the_run_folder_has_its_documented_shape(safetrain, job):
     outcome = safetrain(*job, "device=cpu").expect(0)
 
     assert sorted(path.name for path in outcome.folder.iterdir()) == [
+        "checkpoints",
         "config.yaml",
+        "finished.json",
         "metrics.jsonl",
         "model",
         "report.json",
@@ -88,7 +90,7 @@ def test_check_leaves_a_training_run_alone_and_a_new_run_keeps_it(safetrain, job
     assert first.report == report
     assert json.loads(Path("out/check/report.json").read_text())["status"] == "checked"
 
-    second = safetrain(*job, "output_dir=out", "train.lr=0.01").expect(0)
+    second = safetrain(*job, "output_dir=out", "train.lr=0.01", "resume=never").expect(0)
     assert (second.codes, len(second.steps)) == (["earlier-run-kept"], 2)
     assert Path("out/earlier/1/model/model.safetensors").read_bytes() == model
 
@@ -101,7 +103,7 @@ def test_files_that_safetrain_did_not_write_are_never_replaced(safetrain, job):
 
 
 def test_prepare_loads_no_weights(safetrain, job, monkeypatch):
-    monkeypatch.setattr(weights, "_instantiate", lambda *_: pytest.fail("loaded weights"))
+    monkeypatch.setattr(weights, "instantiate", lambda *_: pytest.fail("loaded weights"))
 
     outcome = safetrain("prepare", *job).expect(0)
 
@@ -119,7 +121,7 @@ def test_an_unexpected_error_is_status_1_with_a_report(safetrain, job, monkeypat
 
 
 def test_a_failure_in_the_last_scores_does_not_cost_the_model(safetrain, job, monkeypatch):
-    monkeypatch.setattr(loop, "evaluate", lambda *_: 1 / 0)
+    monkeypatch.setattr(loop, "metrics_of", lambda *_: 1 / 0)
 
     assert "classifier.weight" in safetrain(*job).expect(1).weights
 

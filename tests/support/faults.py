@@ -2,15 +2,18 @@
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from transformers.models.bert import modeling_bert
 
 from safetrain.cli import main
 from safetrain.run import ranks_check, readiness
 from safetrain.tasks.base import Task
+from safetrain.training import loop
 
 
 @dataclass
@@ -130,3 +133,81 @@ def write_into_layer_outputs(rank):
 
     modeling_bert.BertLayer.forward = lambda *args, **kwargs: layer(*args, **kwargs).clone()[:]
     modeling_bert.BertEncoder.forward = in_place
+
+
+@dataclass
+class AtStep:
+    """`strike` happens on the guilty ranks in the given step of the run itself, and not in the dry run."""
+
+    guilty: tuple
+    step: int
+
+    def __call__(self, rank, patch=setattr):
+        plain, terms, struck = loop.run_step, Task.loss_terms, []
+
+        def loss_terms(task, model, batch):
+            found = terms(task, model, batch)
+            return found if struck else struck.append(None) or self.strike(found)
+
+        def run_step(job, engine, step, *args):
+            patch(Task, "loss_terms", loss_terms if step == self.step else terms)
+            return plain(job, engine, step, *args)
+
+        if rank in self.guilty:
+            patch(loop, "run_step", run_step)
+
+
+@dataclass
+class SignalAtStep(AtStep):
+    numbers: tuple = (signal.SIGKILL,)
+
+    def strike(self, terms):
+        for number in self.numbers:
+            os.kill(os.getpid(), number)
+        return terms
+
+
+class NanLoss(AtStep):
+    def strike(self, terms):
+        return {name: term + torch.nan for name, term in terms.items()}
+
+
+class NanGradient(AtStep):
+    def strike(self, terms):
+        return {name: term + (term * 0).sqrt() for name, term in terms.items()}
+
+
+class OutOfMemory(AtStep):
+    """In the middle of the backward pass."""
+
+    def strike(self, terms):
+        def fail(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        nodes = [terms["labels"].grad_fn]
+        while "LayerNorm" not in nodes[0].name():
+            nodes += [each for each, _ in nodes.pop(0).next_functions if each]
+        nodes[0].register_prehook(fail)
+        return terms
+
+
+def on_file_operations(folder, act):
+    """Calls `act` before each operation that changes a file under the folder, until the result is called."""
+    busy, folder = [], os.path.abspath(folder)
+
+    def hook(event, args):
+        writes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir") or (
+            event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        )
+        # rmtree names files relative to an open folder.
+        if (
+            not busy
+            and writes
+            and (os.path.abspath(str(args[0])).startswith(folder) or (event != "open" and args[-1] not in (-1, None)))
+        ):
+            busy.append(None)
+            act(f"{event} {os.path.basename(str(args[0]))}")
+            busy.pop()
+
+    sys.addaudithook(hook)
+    return lambda: busy.append(None)

@@ -28,15 +28,15 @@ def test_the_save_is_rehearsed_and_leaves_nothing(safetrain, bert, reviews, monk
 
     outcome = safetrain(f"model={bert}", f"data={reviews}")
 
-    assert "No space left" in outcome.refused("dry-run-failed")["message"]
+    assert "the dry run" in outcome.refused("disk-space")["message"]
     assert sorted(path.name for path in outcome.folder.iterdir()) == ["config.yaml", "report.json"]
 
 
 def test_a_late_large_batch_runs_out_of_memory_before_step_1(safetrain, bert, tmp_path, monkeypatch):
-    original = Task.loss_terms
+    original, most = Task.loss_terms, 600
 
     def small_device(task, model, batch):
-        if batch.inputs["input_ids"].numel() > 600:
+        if batch.inputs["input_ids"].numel() > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return original(task, model, batch)
 
@@ -46,10 +46,12 @@ def test_a_late_large_batch_runs_out_of_memory_before_step_1(safetrain, bert, tm
     command = [f"model={bert}", f"data={rows.write_jsonl(tmp_path / 'train.jsonl', data)}", "train.epochs=1"]
     command += ["data.validation_fraction=0"]
 
-    outcome = safetrain(*command)
+    outcome = safetrain("check", *command).expect(0)
 
-    outcome.refused("out-of-memory")
-    safetrain(*command, *outcome.pasted("out-of-memory")).expect(0)
+    assert outcome.finding("out-of-memory")["severity"] == "note"
+    most = 31
+    [example] = safetrain(*command).refused("out-of-memory")["examples"]
+    assert (example["line"], example["detail"]) == (6, "has 32 tokens")
 
 
 def test_an_index_computed_from_two_inputs_is_caught_on_the_twin(safetrain, bert, tmp_path, monkeypatch):
@@ -102,7 +104,7 @@ def test_a_step_that_overflows_loss_scaling_is_run_again(safetrain, bert, review
         return update(engine, lr)
 
     monkeypatch.setattr(Ddp, "update", overflowing)
-    assert "has the norm inf" in safetrain(*command).refused("non-finite-step")["message"]
+    assert "gradient of step 1 is not finite" in safetrain(*command).refused("non-finite-step")["message"]
     monkeypatch.setattr(Ddp, "loss_scale", 1024.0)
 
     torch.testing.assert_close(safetrain(*command).expect(0).weights, plain.weights, atol=0, rtol=0)

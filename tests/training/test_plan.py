@@ -1,3 +1,5 @@
+from itertools import combinations, pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from safetrain.config.schema import Config, TrainConfig
 from safetrain.training.optimizer import learning_rate
-from safetrain.training.plan import Plan, deal
+from safetrain.training.plan import Costs, Plan, cheapest_cuts, deal
 
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 5))
@@ -30,7 +32,7 @@ def test_epochs_are_shuffled_differently():
 def test_dealing_keeps_every_row_and_the_budget(lengths, ranks, budget):
     lengths = np.array(lengths)
 
-    dealt = deal(np.arange(len(lengths)), lengths, ranks, budget, in_lockstep=True)
+    dealt = deal(np.arange(len(lengths)), lengths, ranks, Costs(budget, 20), in_lockstep=True)
 
     parts = [part for own in dealt for part in own]
     assert [len(own) for own in dealt] == [len(dealt[0])] * ranks
@@ -44,6 +46,26 @@ def test_the_largest_step_holds_the_longest_row():
     plan = Plan(1000, 32, 0, 64)
 
     assert 637 in plan.rows(plan.largest_step(lengths))
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=7), st.integers(1, 100))
+def test_no_other_cut_is_cheaper(lengths, call):
+    widths = np.array(sorted(lengths, reverse=True))[:, None]
+
+    def cost(cuts):
+        return sum(call + (end - start) * widths[start, 0] for start, end in pairwise([0, *cuts, len(widths)]))
+
+    others = (cuts for count in range(len(widths)) for cuts in combinations(range(1, len(widths)), count))
+    assert cost(cheapest_cuts(widths, call)) == min(map(cost, others))
+
+
+def test_ranks_get_equal_work_and_a_gpu_keeps_a_small_batch_whole():
+    lengths = np.array([[300], *[[10]] * 30])
+
+    dealt = deal(np.arange(31), lengths, 2, Costs(9999, 128), in_lockstep=False)
+
+    assert [sum(lengths[part].sum() for part in own) for own in dealt] == [300, 300]
+    assert [len(deal(np.arange(20), lengths, 1, Costs(9999, call), False)[0]) for call in (128, 8192)] == [2, 1]
 
 
 @pytest.mark.parametrize(("warmup", "warmup_steps"), [(0, 0), (3, 3), (0.25, 5)])

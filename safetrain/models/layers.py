@@ -1,0 +1,20 @@
+"""Finding the repeated layers of a model."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def stacks(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """The outermost lists of layers that have parts of their own."""
+    layers = [each for each in module.children() if not isinstance(each, nn.ModuleList) and any(each.children())]
+    own = layers if isinstance(module, nn.ModuleList) else []
+    if own:
+        yield own
+    for child in module.children():
+        if child not in own:
+            yield from stacks(child)
+
+
+def stacked_layers(model: nn.Module) -> list[nn.Module]:
+    return [layer for stack in stacks(model) for layer in stack]

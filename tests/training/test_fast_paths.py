@@ -1,0 +1,154 @@
+"""Each fast path gives the gradient of the plain padded batch, or is switched off."""
+
+import random
+from itertools import combinations
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from safetrain.config.schema import Config
+from safetrain.tasks.batch import Batch
+from safetrain.training import fast_paths, feed, target_head
+from safetrain.training.fast_paths import FastPaths
+from tests.support import models, rows
+from tests.support.reference import padded
+
+SIZES = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+IDS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "initializer_range": 0.3}
+GROUPED = {**SIZES, **IDS, "num_key_value_heads": 1, "head_dim": 8}
+MODELS = {
+    "roberta": (hf.AutoModelForMaskedLM, {**SIZES, **IDS}),
+    "modernbert": (
+        hf.AutoModelForMaskedLM,
+        {**SIZES, **IDS, "cls_token_id": 0, "sep_token_id": 2, "local_attention": 4},
+    ),
+    "gpt2": (hf.AutoModelForCausalLM, {"vocab_size": 64, "n_embd": 16, "n_layer": 2, "n_head": 2, **IDS}),
+    "mistral": (hf.AutoModelForCausalLM, {**GROUPED, "sliding_window": 5}),
+}
+
+
+class PlainTask:
+    has_targets, head = False, SimpleNamespace(reads_text=True, writes_words=True)
+
+    def __init__(self, predicts_next):
+        self.predicts_next = predicts_next
+
+    def loss_terms(self, model, batch):
+        return {"labels": model(**batch.inputs, use_cache=False).loss}
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_each_path_gives_the_plain_gradient(name, checkpointed, monkeypatch):
+    auto_class, settings = MODELS[name]
+    config = hf.AutoConfig.for_model(name, **settings)
+    config.update({key: 0.0 for key, value in config.to_dict().items() if "drop" in key and value})
+    model, data = auto_class.from_config(config).train(), sorted(rows.masked(9), key=lambda row: -len(row["input_ids"]))
+    batch, task = Batch(padded(data), np.arange(9), {}, np.zeros(9)), PlainTask(auto_class is hf.AutoModelForCausalLM)
+    expected = torch.autograd.grad(model(**batch.inputs).loss, list(model.parameters()))
+    if checkpointed:
+        model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
+    monkeypatch.setitem(target_head._CHUNK, "cpu", 64 * 7)
+    fast_paths.install(model, task, Config(model={"name": "m"}, data={"path": "d"}))
+    widths, layer = [], next(each for key, each in model.named_modules() if key.endswith(".1"))
+    layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[:2].numel()))
+
+    for names in (*combinations(("padding_free", "targets_only"), 1), ("padding_free", "targets_only", "in_chunks")):
+        loss = FastPaths(**dict.fromkeys(names, True)).loss_terms(task, model, batch, call_cost=2)["labels"]
+
+        torch.testing.assert_close(torch.autograd.grad(loss, list(model.parameters())), expected, atol=2e-6, rtol=1e-4)
+        assert widths[-1] == (
+            batch.inputs["attention_mask"].sum() if "padding_free" in names else batch.inputs["input_ids"].numel()
+        )
+
+
+@pytest.fixture
+def trained(safetrain, tmp_path):
+    """The run with and without the fast paths, which must agree."""
+
+    def run(name, auto_class, settings, *more):
+        config = hf.AutoConfig.for_model(name, **settings)
+        config.update({key: 0.0 for key, value in config.to_dict().items() if "drop" in key and value})
+        folder, rng = models.save(tmp_path / name, auto_class.from_config, config), random.Random(0)
+        data = rows.write_jsonl(
+            tmp_path / "a.jsonl",
+            [dict.fromkeys(("input_ids", "labels"), rows.token_ids(rng, rng.choice([4, 7, 60]))) for _ in range(32)],
+        )
+        command = [
+            f"model={folder}",
+            f"data={data}",
+            "train.optimizer=sgd",
+            "train.lr=0.1",
+            "train.max_steps=2",
+            "device=cpu",
+        ]
+        command += [
+            f"task={'masked' if auto_class is hf.AutoModelForMaskedLM else 'causal'}_lm",
+            "data.validation_fraction=0",
+        ]
+        fast, plain = safetrain(*command, *more).expect(0), safetrain(*command, "train.fast_paths=false").expect(0)
+        torch.testing.assert_close(fast.weights, plain.weights, atol=2e-6, rtol=0)
+        assert "fast paths" not in plain.output
+        return fast
+
+    return run
+
+
+def test_a_usual_model_takes_every_path(trained):
+    outcome = trained("llama", hf.AutoModelForCausalLM, GROUPED)
+
+    assert "steps cut by length, padding-free batches, the head on targets only, the loss in chunks" in outcome.output
+    assert outcome.codes == []
+
+
+def test_a_head_that_scales_its_logits_loses_only_the_chunks(trained):
+    outcome = trained("granite", hf.AutoModelForCausalLM, {**GROUPED, "logits_scaling": 3.0})
+
+    assert outcome.finding("fast-path-off")["message"] == "this run goes without the loss in chunks"
+
+
+def test_rows_are_not_packed_for_a_model_that_mixes_tokens_outside_attention(trained):
+    outcome = trained("lfm2", hf.AutoModelForCausalLM, {**GROUPED, "layer_types": ["conv", "full_attention"]})
+
+    assert outcome.finding("fast-path-off")["message"] == "this run goes without padding-free batches"
+
+
+def test_a_routers_loss_is_kept_and_its_steps_stay_whole(trained):
+    outcome = trained(
+        "mixtral", hf.AutoModelForCausalLM, {**GROUPED, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    )
+
+    assert outcome.finding("batch-dependent-loss")["severity"] == "warning"
+
+
+@pytest.mark.slow
+def test_compiled_layers_give_the_plain_result(trained, monkeypatch):
+    plain, compiled = torch.compile, []
+    monkeypatch.setattr(
+        torch, "compile", lambda call, **options: compiled.append(call) or plain(call, backend="aot_eager", **options)
+    )
+
+    trained("gpt2", *MODELS["gpt2"], "train.compile=true", "checks.dry_run=false")
+
+    assert len(compiled) == 2
+
+
+def test_batches_that_are_made_ahead_are_the_same(safetrain, roberta, reviews, monkeypatch):
+    command, plain = (
+        [f"model={roberta}", f"data={reviews}", "task=masked_lm", *models.DROPOUT, "device=cpu"],
+        feed.Feed.__init__,
+    )
+    expected = safetrain(*command).weights
+    monkeypatch.setattr(feed.Feed, "__init__", lambda self, job, _: plain(self, job, torch.device("mps")))
+
+    torch.testing.assert_close(safetrain(*command).weights, expected, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_gpu_in_bf16_takes_the_variable_length_kernel(safetrain, llama, reviews):
+    outcome = safetrain(f"model={llama}", f"data={reviews}", "task=causal_lm", "device=cuda", "train.precision=bf16")
+
+    assert "variable-length attention" in outcome.expect(0).output
