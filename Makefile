@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[audio,deepspeed,images,optuna,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[audio,deepspeed,images,mlflow,optuna,tensorboard,wandb,dev]'
 	touch $@
 
 demo: install

@@ -22,7 +22,7 @@ from safetrain.findings import Report
 from safetrain.run.preparation import prepare_rows
 
 TINY, GPT = "model=google/bert_uncased_L-2_H-128_A-2", "model=distilbert/distilgpt2"
-NTREX = "data=ntrex/newstest2019-src.eng.txt data.target_file=ntrex/newstest2019-ref.deu.txt"
+NTREX = "data=ntrex/newstest2019-ref.deu.txt data.target_file=ntrex/newstest2019-src.eng.txt"
 # Each run's metric, its baseline, what it trains on, and how.
 RUNS = {
     "sms_spam": ("accuracy", "majority", f"{TINY} data=sms_spam", "train.epochs=1 train.lr=1e-3"),
@@ -34,9 +34,9 @@ RUNS = {
     "wikitext2": ("loss", "untrained", f"{TINY} data=wikitext2/valid.txt data.block_size=128", "train.epochs=1 train.lr=1e-3"),
     "gsm8k": ("loss", "untrained", f"{GPT} data=gsm8k/train.jsonl eval.max_rows=40", "train.max_steps=20 train.batch_size=4 train.lr=2e-4"),
     "chat": ("loss", "untrained", "model=smollm2 data=chat_messages adapter=lora eval.max_rows=20", "train.max_steps=15 train.batch_size=4"),
-    "ntrex": ("loss", "untrained", f"model=t5 {NTREX} 'data.prefix=translate English to German: ' eval.max_rows=64", "train.max_steps=40 train.batch_size=16"),
+    "ntrex": ("loss", "untrained", f"model=t5 {NTREX} 'data.prefix=translate German to English: ' eval.max_rows=32", "train.max_steps=20 train.batch_size=8"),
     "omniglot": ("accuracy", "majority", "model=facebook/dinov2-small data=omniglot adapter=head", "train.epochs=2 train.batch_size=8"),
-    "fsdd": ("accuracy", "majority", "model=facebook/wav2vec2-base-960h data=fsdd 'data.label_pattern=^(.)_' adapter=head", "train.epochs=4 train.batch_size=8 train.lr=5e-3"),
+    "fsdd": ("accuracy", "majority", "model=facebook/wav2vec2-base-960h data=fsdd 'data.label_pattern=^(.)_' adapter=head", "train.epochs=2 train.batch_size=8 train.lr=5e-3"),
 }  # fmt: skip
 
 

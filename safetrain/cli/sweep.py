@@ -66,7 +66,10 @@ class _Sweep:
             pass
         finally:
             if self._results:
-                print("\n".join(map(printable, ["", *self._table(), f"sweep: {self._path}"])), flush=True)
+                print(
+                    "\n".join(map(printable, ["", *self._table(), f"sweep: {self._path.with_suffix('.html')}"])),
+                    flush=True,
+                )
         statuses = {result.status for result in self._results}
         if self._trials.signalled:
             return SIGNALLED + self._trials.signalled
@@ -122,6 +125,10 @@ class _Sweep:
         staged = self._path.with_suffix(".partial")
         staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         staged.replace(self._path)
+        from safetrain.findings.pages import sweep_page  # Its libraries would slow down `--help`.
+
+        staged.write_text(sweep_page(content, self._path.parent), encoding="utf-8")
+        staged.replace(self._path.with_suffix(".html"))
 
     def _table(self) -> list[str]:
         shared = set.intersection(*(set(result.overrides) for result in self._results))

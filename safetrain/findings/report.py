@@ -37,6 +37,12 @@ class Report:
     steps: dict[str, int] = field(default_factory=dict)
     example: str | None = None
     traceback: str | None = None
+    # For each side of the first split: the `edges` and `counts` of its rows' lengths, before any cut.
+    lengths: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    label_counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    # Of the exported model on the validation split: scores for each class, and the worst mistakes.
+    classes: list[dict[str, Any]] = field(default_factory=list)
+    mistakes: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -61,6 +67,7 @@ class Report:
             "steps": self.steps,
             "example": self.example,
             "traceback": self.traceback,
+            **{name: getattr(self, name) for name in ("lengths", "label_counts", "classes", "mistakes")},
         }
 
     @classmethod

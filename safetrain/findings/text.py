@@ -63,14 +63,14 @@ def render(finding: Finding) -> str:
     headline = f"{finding.severity}[{finding.code}]: {finding.message}"
     lines = [headline + (f" (on {name_ranks(finding.ranks)})" if finding.ranks else "")]
     shown = finding.examples[:_SHOWN_EXAMPLES]
-    lines += [f"  {_place(example)}   {example.detail}".rstrip() for example in shown]
+    lines += [f"  {place_of(example)}   {example.detail}".rstrip() for example in shown]
     if shown and finding.count > len(shown):
         lines[-1] += f"   (and {counted(finding.count - len(shown), 'more row')})"
     lines += [f"  {label}: {text}" for label, text in (("why", finding.why), ("fix", finding.fix)) if text]
     return "\n".join(printable(line) for line in lines)
 
 
-def _place(example: Example) -> str:
+def place_of(example: Example) -> str:
     source = example.file or example.split or ""
     if example.line is not None:
         return f"{source}:{example.line}"

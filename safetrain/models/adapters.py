@@ -28,6 +28,8 @@ def adapt(model: HfModel, new: list[str], spec: ModelSpec, head: Head, adapter: 
     """`new` names the weights that the checkpoint did not fill. They are trained, as is a word table that has grown."""
     if adapter.name == "none":
         return model
+    if hasattr(model, "freeze_feature_encoder"):
+        model.freeze_feature_encoder()  # Otherwise it asks for the sound's gradient, through every frozen layer.
     if adapter.name == "head":
         _untie_output(model)
         fresh = {id(model.get_parameter(name)) for name in new}

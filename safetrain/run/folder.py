@@ -17,6 +17,7 @@ from safetrain.config.schema import Config
 from safetrain.data.cache import cache_key
 from safetrain.data.locate import Location
 from safetrain.findings import Finding, Report, usage_error
+from safetrain.findings.pages import read_log, report_page
 from safetrain.findings.text import listed
 from safetrain.run.lock import FolderLock
 from safetrain.training import durable
@@ -139,6 +140,9 @@ class RunFolder:
 
     def write_report(self, report: Report) -> None:
         self.write_json("report.json", report.to_dict())
+        # The steps in the folder are another run's if this one was refused.
+        log = [] if report.status in ("refused", "checked") else read_log(self.path / "metrics.jsonl")
+        self.write("report.html", [report_page(report, log, self.path.resolve().name)])
 
     def holds_report(self, report: Report) -> bool:
         with suppress(OSError, ValueError):
@@ -173,15 +177,6 @@ class RunFolder:
                 durable.put_in_place(staged, self.path / keep_as)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
-
-
-def read_log(path: Path) -> list[dict[str, Any]]:
-    """A kill may have left the last line half written."""
-    lines = []
-    for text in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else ():
-        with suppress(ValueError):
-            lines.append(json.loads(text))
-    return lines
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -2,19 +2,25 @@
 
 from dataclasses import asdict
 
+from safetrain.run.exhibits import review
 from safetrain.run.progress import ProgressDisplay
 from safetrain.run.session import Session
+from safetrain.run.trackers import Trackers
 from safetrain.tasks.base import Outputs
+from safetrain.training.best import Best
 from safetrain.training.job import Job
 from safetrain.training.step import StepResult
 
 
 class Journal:
-    def __init__(self, session: Session, job: Job, display: ProgressDisplay) -> None:
-        self._report, self._folder, self._display = session.report, session.folder, display
+    def __init__(self, session: Session, job: Job, display: ProgressDisplay, trackers: Trackers, best: Best) -> None:
+        self._report, self._folder, self._job = session.report, session.folder, job
+        self._display, self._trackers = display, trackers
+        self._best = best
 
     def stepped(self, result: StepResult, seconds: float) -> None:
-        self._folder.log({**asdict(result), "seconds": seconds})
+        self._folder.log(line := {**asdict(result), "seconds": seconds})
+        self._trackers.log(line.pop("step"), "train", line)
         self._display.stepped(result, seconds)
 
     def evaluating(self, split: str) -> None:
@@ -23,7 +29,11 @@ class Journal:
     def evaluated(self, step: int, split: str, metrics: dict[str, float], outputs: Outputs) -> None:
         self._report.metrics[split] = metrics
         self._folder.log({"step": step, "split": split, **metrics})
+        self._trackers.log(step, split, metrics)
         self._display.evaluated(step, split, metrics)
+        settings = self._job.config.eval
+        if split == "validation" and (not settings.keep_best or self._best.is_beaten_by(metrics, settings)):
+            self._report.classes, self._report.mistakes = review(self._job.task, self._job.splits[split], outputs)
 
 
 class Silence:

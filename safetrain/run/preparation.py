@@ -31,6 +31,7 @@ from safetrain.models.probe import CannotProbeError, find_limits, stated_limits
 from safetrain.models.spec import ModelSpec
 from safetrain.models.special_tokens import settle_pad
 from safetrain.models.twin import Twin
+from safetrain.run.exhibits import label_counts, length_histograms
 from safetrain.run.recipe import with_hints, with_recipe
 from safetrain.tasks.base import Purpose, Task
 from safetrain.tasks.choose import choose_task
@@ -83,6 +84,7 @@ def prepare_rows(
     found += task.fit_budget(limits, twin)
     encoded = {split: task.encode(rows, cache) for split, rows in splits.items()}
     splits = {split: rows for split, (rows, _) in encoded.items()}
+    report.lengths, report.label_counts = length_histograms(task, splits[main]), label_counts(task, splits)
     scanned = scan(
         splits, lambda rows: _rules(task, rows, limits), lambda rule, n: diagnose(rule, n, task, twin, limits)
     )

@@ -18,6 +18,7 @@ from safetrain.models.weights import Built, build_model
 from safetrain.ranks.pulse import DRY_RUN, PREPARATION
 from safetrain.run import ranks_check
 from safetrain.run.delivery import save_model
+from safetrain.run.exhibits import encoded_example
 from safetrain.run.preparation import Prepared, prepare_rows
 from safetrain.run.session import Session
 from safetrain.run.summary import describe_data, describe_training
@@ -65,7 +66,8 @@ def get_rows(session: Session) -> Prepared:
     task = prepared.task
     budgets = {"data.max_length": task.budget.source, "data.max_target_length": task.budget.target}
     session.config = task.config.updated({key: n for key, n in budgets.items() if n and not task.tokenised})
-    session.report.example = example = task.show(prepared.main)
+    example = task.show(prepared.main)
+    session.report.example = example or encoded_example(task, prepared.main)
     session.summarise([*describe_data(prepared), *([("example", example)] if example else [])])
     return prepared
 

@@ -212,12 +212,12 @@ class Session:
         return "failed" if rank in ending.failed_ranks else self.report.dry_runs[rank]
 
     def _last_words(self, exit_status: int) -> None:
-        report, where = self.report, f"report: {self.folder.path / 'report.json'}"
+        report, where = self.report, f"report: {self.folder.path / 'report.html'}"
         if self._was_finished:
             more = "nothing was changed. Ask for more epochs or steps to go on, or resume=never to start again"
             self.terminal.say(f"this run is already finished; {more}; model: {self.folder.path / 'model'}")
         elif report.status == "finished":
-            self.terminal.say(f"finished; {self.outcome or where}")
+            self.terminal.say(f"finished; {self.outcome}; {where}" if self.outcome else f"finished; {where}")
         elif report.status == "checked":
             self.terminal.say(f"no errors; {where}")
         elif report.status == "interrupted":

@@ -3,9 +3,11 @@
 import math
 from pathlib import Path
 
+from safetrain.config.keys import flattened
 from safetrain.findings import Report
 from safetrain.findings.text import counted, format_metrics
 from safetrain.ranks.pulse import TRAINING
+from safetrain.run.card import model_card
 from safetrain.run.delivery import save_model
 from safetrain.run.disk import disk_space, trained_parameters
 from safetrain.run.journal import Journal, Silence
@@ -13,6 +15,7 @@ from safetrain.run.progress import ProgressDisplay
 from safetrain.run.readiness import Ready, claim_folder, dry_run, get_ready, settle_fast_paths
 from safetrain.run.resume import Start, facts_of, find_start
 from safetrain.run.session import Session
+from safetrain.run.trackers import Trackers
 from safetrain.training.best import Best
 from safetrain.training.checkpoint import Saver, checkpoint_bytes, restore
 from safetrain.training.loop import Loop, Observer, Paused
@@ -43,6 +46,8 @@ def train(session: Session) -> None:
     finally:
         session.saved_step = saver.step
     _finish(session, ready, loop, last)
+    if session.world.is_main:
+        folder.write("model/README.md", [model_card(job, session.report, facts)])
     session.finished_record = {"planned": job.plan.steps, "patience": job.config.eval.patience, "facts": facts}
 
 
@@ -70,7 +75,9 @@ def _begin(session: Session, ready: Ready, start: Start, saver: Saver) -> Loop:
     if session.world.is_main:
         display = ProgressDisplay(session.terminal, job.plan.steps)
         session.on_conclusion.callback(display.close)
-        observer = Journal(session, job, display)
+        trackers = Trackers(folder.path, flattened(session.config), start.step, session.tell)
+        session.on_conclusion.callback(lambda: trackers.close(session.finished_record is not None))
+        observer = Journal(session, job, display, trackers, best)
     session.has_stepped = True
     deadline = session.started + (job.config.train.max_seconds or math.inf)
     return Loop(job, engine, observer, saver, best, session.stop, deadline)

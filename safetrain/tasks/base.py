@@ -40,6 +40,18 @@ class Scored:
     outputs: Sequence[Any]
 
 
+@dataclass(frozen=True)
+class Answer:
+    """`fault` is 0 for a right answer, and larger for a worse one. `wanted` and `found` are pairs of a class and a
+    thing of that class, from which each class is scored."""
+
+    expected: str
+    given: str
+    fault: float
+    wanted: frozenset[tuple[str, Any]] = frozenset()
+    found: frozenset[tuple[str, Any]] = frozenset()
+
+
 class Task(ABC):
     name: ClassVar[str]
     head: ClassVar[Head]
@@ -185,6 +197,10 @@ class Task(ABC):
     @abstractmethod
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         """`prediction`, `score` and any more for one record, from the outputs of the rows that it became."""
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer | None:
+        """What one record's answer should be and what it was, where the task has such a thing."""
+        return None
 
     def recipe(self) -> dict[str, Any]:
         """What the export needs to encode new rows as these were."""

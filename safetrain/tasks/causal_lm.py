@@ -20,7 +20,7 @@ from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import as_ids
 from safetrain.models.twin import Twin
-from safetrain.tasks.base import Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, only
 from safetrain.tasks.batch import IGNORED, Batch, Encoded, pad
 from safetrain.tasks.blocks import Blocks, block_setting, block_size
 from safetrain.tasks.budget import Budget, too_long
@@ -29,6 +29,7 @@ from safetrain.tasks.chat_template import ChatTemplate, settle_template
 from safetrain.tasks.language_model import (
     blank_texts,
     marked,
+    missed_tokens,
     new_tokens,
     perplexity,
     source_alone,
@@ -257,6 +258,9 @@ class CausalLM(Task):
 
     def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         return {"perplexity": perplexity(loss), "token_accuracy": token_accuracy(outputs.values())}
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer:
+        return missed_tokens(outputs.values())
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         ids, tokenizer = only(outputs), self.spec.tokenizer

@@ -19,7 +19,7 @@ from safetrain.findings.text import listed
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
-from safetrain.tasks.base import Outputs, Scored, only
+from safetrain.tasks.base import Answer, Outputs, Scored, only
 from safetrain.tasks.batch import IGNORED, Batch
 from safetrain.tasks.class_checks import stray_labels, suspicious_classes
 from safetrain.tasks.classes import find_classes, set_classes
@@ -112,3 +112,11 @@ class Classification(Labelled):
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         class_id, score = only(outputs)
         return {"prediction": self.classes.names[class_id], "score": score}
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer | None:
+        (class_id, score), label = only(outputs), rows.record(min(outputs), ["labels"])["labels"]
+        if label == IGNORED:
+            return None
+        expected, given = self.classes.names[label], self.classes.names[class_id]
+        fault = score * (expected != given)
+        return Answer(expected, f"{given} ({score:.0%})", fault, frozenset([(expected, 0)]), frozenset([(given, 0)]))

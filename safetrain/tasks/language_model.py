@@ -16,6 +16,7 @@ from safetrain.data.source import Source
 from safetrain.findings import SafetrainError, refusal
 from safetrain.findings.text import listed, override
 from safetrain.models.hub import Tokenizer
+from safetrain.tasks.base import Answer
 
 _BLANK = Cause("rows-skipped", "blank text is left out", "blank texts are left out", severity="note")
 _SHOWN_CHARACTERS = 320
@@ -33,6 +34,11 @@ def token_hits(logits: Tensor, labels: Tensor) -> list[tuple[int, int]]:
 def token_accuracy(hits: Iterable[tuple[int, int]]) -> float:
     pairs = list(hits)
     return sum(right for right, _ in pairs) / max(sum(total for _, total in pairs), 1)
+
+
+def missed_tokens(hits: Iterable[tuple[int, int]]) -> Answer:
+    right, total = map(sum, zip(*hits, strict=True))
+    return Answer(f"{total} tokens", f"{right} of them", (total - right) / (total + 1))
 
 
 def perplexity(loss: float) -> float:

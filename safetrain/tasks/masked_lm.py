@@ -15,11 +15,11 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.twin import Twin
-from safetrain.tasks.base import Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, only
 from safetrain.tasks.batch import IGNORED, Batch, Encoded
 from safetrain.tasks.blocks import Blocks, block_setting, block_size
 from safetrain.tasks.budget import too_long
-from safetrain.tasks.language_model import blank_texts, perplexity, token_accuracy, token_hits
+from safetrain.tasks.language_model import blank_texts, missed_tokens, perplexity, token_accuracy, token_hits
 from safetrain.tasks.tokenise import special_tokens
 
 
@@ -122,6 +122,9 @@ class MaskedLM(Task):
 
     def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         return {"perplexity": perplexity(loss), "accuracy": token_accuracy(outputs.values())}
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer:
+        return missed_tokens(outputs.values())
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         """The likeliest token for each mask token in the text."""

@@ -16,7 +16,7 @@ from safetrain.findings import Finding, refusal
 from safetrain.findings.text import listed, override
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.base import Outputs, Scored, only
+from safetrain.tasks.base import Answer, Outputs, Scored, only
 from safetrain.tasks.batch import Batch
 from safetrain.tasks.class_checks import doubtful_classes, stray_labels
 from safetrain.tasks.classes import declared_names, find_classes, set_classes
@@ -160,3 +160,13 @@ class Multilabel(Labelled):
         scores = dict(zip(self.classes.names, only(outputs).tolist(), strict=True))
         chosen = [name for name, score in scores.items() if score > _THRESHOLD]
         return {"prediction": chosen, "score": [scores[name] for name in chosen], "scores": scores}
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer:
+        true, scores = rows.record(min(outputs), ["labels"])["labels"], only(outputs)
+        expected, given = (
+            [self.classes.names[i] for i in np.flatnonzero(each > _THRESHOLD)] for each in (true, scores)
+        )
+        wanted, found = (frozenset((name, 0) for name in names) for names in (expected, given))
+        return Answer(
+            ", ".join(expected), ", ".join(given), float(np.abs(true - scores).sum()) * (wanted != found), wanted, found
+        )

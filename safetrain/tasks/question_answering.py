@@ -22,7 +22,7 @@ from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
 from safetrain.tasks.answers import Answers, BadAnswerError, match
-from safetrain.tasks.base import Outputs, Scored, Task, as_setting, by_record
+from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, by_record
 from safetrain.tasks.batch import Batch
 from safetrain.tasks.context_windows import (
     ANSWER_LOST,
@@ -212,6 +212,11 @@ class QuestionAnswering(Task):
         if best.logit == -np.inf or (self._may_abstain and surest.null_logit > best.logit):
             return {"prediction": "", "score": surest.null_probability, "start": None, "end": None}
         return {"prediction": None, "score": best.probability} | self._text(rows, index, best.first, best.last)
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer:
+        accepted, found = self._accepted(rows, min(outputs)), self.prediction(rows, outputs)
+        fault = (1 - match(found["prediction"], accepted)[1]) * (1 + found["score"])
+        return Answer(" | ".join(map(str, accepted)), str(found["prediction"]), fault)
 
     def recipe(self) -> dict[str, Any]:
         return {**super().recipe(), "longest_answer": self._longest, "abstains": self._may_abstain}

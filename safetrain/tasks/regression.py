@@ -19,7 +19,7 @@ from safetrain.findings.text import shorten
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
 from safetrain.models.weights import WITHIN_REACH
-from safetrain.tasks.base import Outputs, Scored, only
+from safetrain.tasks.base import Answer, Outputs, Scored, only
 from safetrain.tasks.batch import Batch
 from safetrain.tasks.classes import set_classes
 from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
@@ -147,6 +147,10 @@ class Regression(Labelled):
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         return {"prediction": only(outputs), "score": None}
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer:
+        true = rows.record(min(outputs), ["label"])["label"]
+        return Answer(f"{true:g}", f"{only(outputs):.4g}", abs(true - only(outputs)))
 
     def recipe(self) -> dict[str, Any]:
         """The decimal mark belongs to a file, and the next one may have the other."""

@@ -16,7 +16,7 @@ from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
 from safetrain.models.twin import Twin
-from safetrain.tasks.base import Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, only
 from safetrain.tasks.batch import Batch
 from safetrain.tasks.budget import too_long
 from safetrain.tasks.language_model import (
@@ -124,6 +124,12 @@ class Seq2Seq(Task):
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         return {"prediction": only(outputs)[1], "score": None}
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer | None:
+        if self.spec.tokenizer is None:
+            return None
+        expected, given = self._reference(rows, min(outputs)), only(outputs)[1]
+        return Answer(expected, given, 100 - sacrebleu.sentence_chrf(given, [expected]).score)
 
     def recipe(self) -> dict[str, Any]:
         return {**super().recipe(), "generate": self.config.generate.model_dump()}

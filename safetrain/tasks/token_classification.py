@@ -16,7 +16,7 @@ from safetrain.data.source import Source
 from safetrain.findings import Example, Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.base import Outputs, Scored, Task, by_record
+from safetrain.tasks.base import Answer, Outputs, Scored, Task, by_record
 from safetrain.tasks.batch import IGNORED, Batch
 from safetrain.tasks.class_checks import doubtful_classes, stray_labels
 from safetrain.tasks.classes import find_classes, set_classes
@@ -134,15 +134,24 @@ class TokenClassification(Task):
         return [self.classes.names[tag] if tag != NO_TOKEN else "O" for tags, _ in outputs.values() for tag in tags]
 
     def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        ids, names = self.classes.valid_ids(rows.split), self.classes.names
-        sentences = []
-        for windows in by_record(rows, outputs).values():
-            true = [ids[tag] for index in windows for tag in rows.record(index, ["label"])["label"]]
-            predicted = self._tags(windows)
-            # Only in tokenised rows are the unlabelled positions left out already.
-            kept = predicted if self.tokenised else [tag for tag, i in zip(predicted, true, strict=True) if i >= 0]
-            sentences.append(([names[i] for i in true if i >= 0], kept))
-        return entity_scores(sentences)
+        return entity_scores(self._both_tags(rows, windows) for windows in by_record(rows, outputs).values())
+
+    def _both_tags(self, rows: Rows, windows: Outputs) -> tuple[list[str], list[str]]:
+        """A sentence's true and predicted tags."""
+        ids, predicted = self.classes.valid_ids(rows.split), self._tags(windows)
+        true = [ids[tag] for index in windows for tag in rows.record(index, ["label"])["label"]]
+        # Only in tokenised rows are the unlabelled positions left out already.
+        kept = predicted if self.tokenised else [tag for tag, i in zip(predicted, true, strict=True) if i >= 0]
+        return [self.classes.names[i] for i in true if i >= 0], kept
+
+    def answers(self, rows: Rows, outputs: Outputs) -> Answer:
+        wanted, found = (
+            frozenset((kind, (a, b)) for kind, a, b in entities(tags)) for tags in self._both_tags(rows, outputs)
+        )
+        expected, given = (
+            ", ".join(f"{kind} at words {a} to {b - 1}" for kind, (a, b) in sorted(each)) for each in (wanted, found)
+        )
+        return Answer(expected, given, len(wanted ^ found), wanted, found)
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         tags = self._tags(outputs)

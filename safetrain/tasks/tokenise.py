@@ -20,6 +20,8 @@ from safetrain.models.hub import Tokenizer
 FULL_LENGTH, FULL_TARGET_LENGTH = "full_length", "full_target_length"
 
 _CARRIED = (*ORIGIN, "label", "target")
+# A tokenizer class may do more than its backend does.
+_ROWS_COMPARED = 32
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
@@ -38,6 +40,20 @@ def fingerprint(tokenizer: Tokenizer) -> str:
 def id_lists(rows: Sequence[Sequence[int]]) -> pa.Array:
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
     return pa.LargeListArray.from_arrays(offsets, np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]))
+
+
+def _encoded(tokenizer: Tokenizer, sides: list[list[str]], with_segments: bool) -> Any:
+    """Most of a tokenizer's call goes to offsets and Python objects that nobody here reads."""
+    # This call also leaves the backend set up: no truncation, no padding, and the source's language.
+    first = tokenizer(*(side[:_ROWS_COMPARED] for side in sides), return_attention_mask=False, verbose=False)
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        encodings = backend.encode_batch_fast(sides[0] if len(sides) == 1 else list(zip(*sides, strict=True)))
+        whole = {"input_ids": [each.ids for each in encodings]}
+        if with_segments and "token_type_ids" in first:
+            whole["token_type_ids"] = [each.type_ids for each in encodings]
+        if all(whole[name][:_ROWS_COMPARED] == first[name] for name in whole):
+            return whole
+    return tokenizer(*sides, return_attention_mask=False, verbose=False)
 
 
 def special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -82,7 +98,7 @@ class TextEncoding:
         sides = [[self.prefix + text for text in chunk["text"].to_pylist()]]
         if "text_pair" in chunk.schema.names:
             sides.append(chunk["text_pair"].to_pylist())
-        whole = tokenizer(*sides, return_attention_mask=False, verbose=False)
+        whole = _encoded(tokenizer, sides, self.takes_segments)
         names = [name for name in ("input_ids", "token_type_ids") if name in whole][: 1 + self.takes_segments]
         lengths = [len(ids) for ids in whole["input_ids"]]
         over = [i for i, length in enumerate(lengths) if self.max_length and length > self.max_length]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from safetrain.config.schema import EvalConfig
 from safetrain.strategies.base import Engine
 from safetrain.training.job import Job
 
@@ -26,14 +27,18 @@ class Best:
         self.judged = step
         # Ranks on unlike machines might round a score differently, and must not part ways over it.
         metrics = job.group.exchange(metrics)[0]
-        sign = -1 if settings.lower_is_better else 1
-        score = sign * metrics.get(settings.metric, math.nan)
-        if not score > (sign * self.metrics[settings.metric] if self.metrics else -math.inf):
+        if not self.is_beaten_by(metrics, settings):
             self.stale += 1
             return
         self.step, self.metrics, self.stale = step, metrics, 0
         if settings.keep_best:
             self.weights = engine.whole_state(frozen_too=False)
+
+    def is_beaten_by(self, metrics: dict[str, float], settings: EvalConfig) -> bool:
+        sign = -1 if settings.lower_is_better else 1
+        return sign * metrics.get(settings.metric, math.nan) > (
+            sign * self.metrics[settings.metric] if self.metrics else -math.inf
+        )
 
     def is_out_of_patience(self, job: Job) -> bool:
         return job.config.eval.patience is not None and self.stale >= job.config.eval.patience

@@ -25,6 +25,7 @@ def test_the_run_folder_has_its_documented_shape(safetrain, job):
         "finished.json",
         "metrics.jsonl",
         "model",
+        "report.html",
         "report.json",
     ]
     assert [list(step) for step in outcome.steps] == [["step", "loss", "grad_norm", "lr", "tokens", "seconds"]] * 2

@@ -29,7 +29,7 @@ def test_the_save_is_rehearsed_and_leaves_nothing(safetrain, bert, reviews, monk
     outcome = safetrain(f"model={bert}", f"data={reviews}")
 
     assert "the dry run" in outcome.refused("disk-space")["message"]
-    assert sorted(path.name for path in outcome.folder.iterdir()) == ["config.yaml", "report.json"]
+    assert sorted(path.name for path in outcome.folder.iterdir()) == ["config.yaml", "report.html", "report.json"]
 
 
 def test_a_late_large_batch_runs_out_of_memory_before_step_1(safetrain, bert, tmp_path, monkeypatch):

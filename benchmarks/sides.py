@@ -1,0 +1,181 @@
+"""What each side of the speed benchmark does, in a process of its own. Each leaves its figures in a JSON file."""
+
+import json
+import os
+import resource
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import datasets
+import psutil
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+import transformers as hf
+
+from safetrain.cli.main import main
+from safetrain.run import preparation
+from safetrain.tasks.base import Task
+from safetrain.training import loop
+from safetrain.training.plan import Plan
+
+
+@dataclass
+class Work:
+    """`batches` are a run's steps, of which the first is not timed."""
+
+    model: str
+    task: str
+    batches: list
+    device: str
+    options: dict = field(default_factory=dict)
+
+    def build(self):
+        heads = {"classification": hf.AutoModelForSequenceClassification, "masked_lm": hf.AutoModelForMaskedLM}
+        more = {"num_labels": 77} if self.task == "classification" else {}
+        return heads.get(self.task, hf.AutoModelForCausalLM).from_pretrained(self.model, dtype=torch.float32, **more)
+
+    def collator(self):
+        tokenizer = hf.AutoTokenizer.from_pretrained(self.model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return (hf.DataCollatorWithPadding if self.task == "classification" else hf.DataCollatorForSeq2Seq)(tokenizer)
+
+    def figures(self, seconds):
+        tokens = sum(len(row["input_ids"]) for batch in self.batches[1:] for row in batch)
+        on_gpu = self.device == "cuda"
+        peak = (
+            torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        )
+        return {"cost": seconds / tokens, "step": seconds / (len(self.batches) - 1), "peak": peak}
+
+    def now(self):
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def ours(work, folder):
+    """The whole command, every check on. The file is in the order that makes the plan's steps these batches."""
+    rows, size = [row for batch in work.batches for row in batch], len(work.batches[0])
+    plan = Plan(len(rows), size, 0, len(work.batches))
+    places = [int(at) for step in range(1, plan.steps + 1) for at in plan.rows(step)]
+    path = folder / f"rows{os.environ.get('RANK', '')}.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for _, row in sorted(zip(places, rows, strict=True))))
+    settings = [
+        f"model={work.model}",
+        f"task={work.task}",
+        f"data={path}",
+        f"train.batch_size={size}",
+        "train.epochs=1",
+    ]
+    settings += ["model.config.num_labels=77"] * (work.task == "classification")
+    assert main([*settings, *_usual(folder, work.device), "data.validation_fraction=0"]) == 0
+    steps = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()[1:])
+    return work.figures(sum(step["seconds"] for step in steps))
+
+
+def _usual(folder, device="cpu"):
+    return [f"output_dir={folder / 'run'}", f"data.cache_dir={folder / 'cache'}", f"device={device}", "nproc=1"]
+
+
+def trainer(work, folder):
+    options, ends = dict(work.options), []
+
+    class Clock(hf.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append(work.now())
+
+    collator = hf.DataCollatorWithFlattening() if options.pop("flatten", False) else work.collator()
+    parts = int(os.environ.get("WORLD_SIZE", 1)) * options.get("gradient_accumulation_steps", 1)
+    settings = {"per_device_train_batch_size": len(work.batches[0]) // parts, "train_sampling_strategy": "sequential"}
+    settings |= {"use_cpu": work.device == "cpu", "bf16": work.device == "cuda", "disable_tqdm": True, **options}
+    args = hf.TrainingArguments(folder, num_train_epochs=1, save_strategy="no", report_to=[], **settings)
+    model, rows = work.build(), datasets.Dataset.from_list([row for batch in work.batches for row in batch])
+    model.config.use_cache = False
+    hf.Trainer(model, args, collator, rows, callbacks=[Clock]).train()
+    return work.figures(ends[-1] - ends[0])
+
+
+def bare(work, folder):
+    model, collator, ends = work.build().to(work.device).train(), work.collator(), []
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0, fused=True)
+    for batch in [collator(rows) for rows in work.batches]:
+        with torch.autocast(work.device, torch.bfloat16, enabled=work.device == "cuda"):
+            loss = model(**batch.to(work.device)).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(work.now())
+    return work.figures(ends[-1] - ends[0])
+
+
+def _timed(owner, name, seconds):
+    plain = getattr(owner, name)
+
+    def timed(*args):
+        started = time.perf_counter()
+        result = plain(*args)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    setattr(owner, name, timed)
+
+
+def scanning(settings, folder):
+    """The middle one of three scans, and of three times the bare minimum and maximum."""
+    seconds = []
+    _timed(preparation, "scan", seconds)
+    for _ in range(3):
+        assert main(["prepare", *settings, *_usual(folder)]) == 0
+    ids = pc.list_flatten(pq.read_table(settings[1].removeprefix("data="), columns=["input_ids"])["input_ids"])
+    bare_seconds = []
+    for _ in range(3):
+        started = time.perf_counter()
+        pc.min_max(ids)
+        bare_seconds.append(time.perf_counter() - started)
+    return {"ours": sorted(seconds)[1], "bare": sorted(bare_seconds)[1]}
+
+
+def tokenising(settings, folder):
+    seconds, (model, data) = [], (each.partition("=")[2] for each in settings[:2])
+    _timed(Task, "encode", seconds)
+    assert main(["prepare", *settings, *_usual(folder), "data.validation_fraction=0"]) == 0
+    rows, tokenizer = datasets.Dataset.from_csv(data, cache_dir=str(folder)), hf.AutoTokenizer.from_pretrained(model)
+    started = time.perf_counter()
+    rows.map(lambda some: tokenizer(some["text"], truncation=True), batched=True)
+    return {"ours": sum(seconds), "map": time.perf_counter() - started}
+
+
+def to_step_1(settings, folder):
+    """With the libraries already imported. Memory is the peak of what no file backs."""
+    process, peaks, plain, figures = psutil.Process(), [], loop.run_step, {}
+
+    def watch():
+        while not figures:
+            memory = process.memory_info()
+            peaks.append(memory.rss - memory.shared)
+            time.sleep(0.01)
+
+    def run_step(*args):
+        figures.update(seconds=time.perf_counter() - started, peak=max(peaks))
+        return plain(*args)
+
+    loop.run_step, started = run_step, time.perf_counter()
+    threading.Thread(target=watch, daemon=True).start()
+    assert main([*settings, *_usual(folder), "train.max_steps=1", "eval.max_rows=8"]) == 0
+    return figures
+
+
+def run(side, work, folder, environment):
+    os.environ.update(environment)
+    if "OMP_NUM_THREADS" in environment:
+        torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    figures = side(work, folder)
+    if environment.get("RANK", "0") == "0":
+        Path(folder, "figures.json").write_text(json.dumps(figures))

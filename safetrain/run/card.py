@@ -1,0 +1,66 @@
+"""The model card."""
+
+import re
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from safetrain import __version__
+from safetrain.config.overrides import exists
+from safetrain.findings import Report
+from safetrain.findings.text import printable
+from safetrain.training.job import Job
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft")
+
+
+def model_card(job: Job, report: Report, facts: Mapping[str, Any]) -> str:
+    """A card is often published, so it names files and not their folders, and quotes no row."""
+    config = job.config
+    on_hub, is_adapter = not exists(config.model.name), config.adapter.name == "lora" and not config.adapter.merge
+    base = config.model.name if on_hub else Path(config.model.name).resolve().name
+    front = {"library_name": "peft" if is_adapter else "transformers", "tags": ["safetrain", job.task.name]}
+    front |= {"base_model": base} if on_hub and config.model.pretrained else {}
+    origin = {"name": base, "revision": config.model.revision, "pretrained": config.model.pretrained}
+    data = {
+        split: {
+            "file": Path(rows.source.file).name,
+            **report.splits[split],
+            "fingerprint": facts["data"].get(f"the {split} data", "held out of train"),
+        }
+        for split, rows in job.splits.items()
+    }
+    settings = {key: _without_folders(value) for key, value in facts["settings"].items() if value not in (None, {}, [])}
+    scores = [
+        f"| {split} | {name} | {value:.4f} |" for split, each in report.metrics.items() for name, value in each.items()
+    ]
+    sections = {
+        "Base model": _block(origin | {"weights": facts["model"]["the model's weights"]}),
+        "Scores": "\n".join(["| Split | Metric | Value |", "|---|---|---|", *scores])
+        if scores
+        else "No split was scored.",
+        "Data": _block(data),
+        "Settings": _block({"steps": report.steps, **settings}),
+        "Versions": _block({"safetrain": __version__, **{name: version(name) for name in _LIBRARIES}}),
+    }
+    title = f"# {'An adapter' if is_adapter else 'A model'} for {job.task.name.replace('_', ' ')}"
+    return (
+        "\n\n".join(
+            [f"---\n{yaml.safe_dump(front)}---", title, *(f"## {name}\n\n{text}" for name, text in sections.items())]
+        )
+        + "\n"
+    )
+
+
+def _without_folders(value: Any) -> Any:
+    return Path(value).name if isinstance(value, str) and "/" in value.strip("/") and exists(value) else value
+
+
+def _block(content: Mapping[str, Any]) -> str:
+    """In a fence that nothing inside it can close, users' text stays text."""
+    text = "\n".join(map(printable, yaml.safe_dump(dict(content), allow_unicode=True, sort_keys=False).splitlines()))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}\n{fence}"

@@ -1,0 +1,139 @@
+"""Copies of the metrics for TensorBoard, MLflow and Weights & Biases. None of them can end or hold up a run."""
+
+import math
+import os
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetrain.findings import Finding
+from safetrain.findings.text import describe_error
+
+_CLOSING_SECONDS = 30.0
+_ID_FILE = ".safetrain-tracker-id"
+
+
+@dataclass(frozen=True)
+class Run:
+    """`name` is the same for every attempt at one run. `done` is the steps that the attempts before have kept."""
+
+    folder: Path
+    name: str
+    settings: Mapping[str, Any]
+    done: int
+
+
+# A tracker is sent each step with its values, and at last whether the run finished.
+Tracker = Generator[None, Any, None]
+
+
+def _tensorboard(run: Run) -> Tracker:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.done + 1) as writer:
+        while isinstance(news := (yield), tuple):
+            for name, value in news[1].items():
+                writer.add_scalar(name, value, news[0])
+
+
+def _mlflow(run: Run) -> Tracker:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric, Param
+
+    folder, asked = run.folder.resolve(), os.environ.get("MLFLOW_TRACKING_URI")
+    client, title = (
+        MlflowClient(asked or f"sqlite:///{folder / 'mlflow.db'}"),
+        os.environ.get("MLFLOW_EXPERIMENT_NAME", "safetrain"),
+    )
+    found = client.get_experiment_by_name(title)
+    experiment = found.experiment_id if found else client.create_experiment(title, None if asked else str(folder))
+    earlier = client.search_runs([experiment], f"tags.safetrain_run = '{run.name}'")
+    own = (
+        earlier[0] if earlier else client.create_run(experiment, tags={"safetrain_run": run.name}, run_name=folder.name)
+    ).info.run_id
+    if not earlier:
+        client.log_batch(
+            own, params=[Param(key, str(value)[:500]) for key, value in run.settings.items() if value is not None]
+        )
+    while isinstance(news := (yield), tuple):
+        client.log_batch(
+            own, [Metric(name, value, int(time.time() * 1000), news[0]) for name, value in news[1].items()]
+        )
+    client.set_terminated(own, "FINISHED" if news else "KILLED")
+
+
+def _wandb(run: Run) -> Tracker:
+    for name, value in {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_CONSOLE": "off"}.items():
+        os.environ.setdefault(name, value)
+    import wandb
+
+    if os.environ.get("WANDB_MODE", "online") == "online" and not wandb.login(timeout=1):
+        raise PermissionError("nobody is logged in; run `wandb login`, or set WANDB_MODE=offline")
+    project, name = os.environ.get("WANDB_PROJECT", "safetrain"), os.environ.get("WANDB_NAME", run.folder.name)
+    own = wandb.init(project=project, name=name, id=run.name, resume="allow", dir=run.folder, config=dict(run.settings))
+    # Its own steps can only rise, and a resumed run goes back to its checkpoint.
+    own.define_metric("*", step_metric="step")
+    while isinstance(news := (yield), tuple):
+        own.log({"step": news[0], **news[1]})
+    own.finish(0 if news else 1)
+
+
+_TRACKERS: dict[str, Callable[[Run], Tracker]] = {"tensorboard": _tensorboard, "mlflow": _mlflow, "wandb": _wandb}
+
+
+class Trackers:
+    """Each runs in a thread of its own."""
+
+    def __init__(
+        self, folder: Path, settings: Mapping[str, Any], done: int, tell: Callable[[list[Finding]], None]
+    ) -> None:
+        self._tell = tell
+        self._queues: dict[str, queue.SimpleQueue[Any]] = {name: queue.SimpleQueue() for name in settings["trackers"]}
+        if self._queues and not (done and (folder / _ID_FILE).exists()):
+            (folder / _ID_FILE).write_text(uuid.uuid4().hex[:16])
+        run = Run(folder, (folder / _ID_FILE).read_text() if self._queues else "", settings, done)
+        self._threads = {
+            name: threading.Thread(target=self._serve, args=(name, run), daemon=True) for name in self._queues
+        }
+        for thread in self._threads.values():
+            thread.start()
+
+    def log(self, step: int, section: str, values: Mapping[str, float]) -> None:
+        self._send((step, {f"{section}/{name}": value for name, value in values.items() if math.isfinite(value)}))
+
+    def close(self, finished: bool) -> None:
+        self._send(finished)
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for name, thread in self._threads.items():
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                self._warn(name, f"it has not answered for {_CLOSING_SECONDS:g} s", "")
+
+    def _send(self, news: Any) -> None:
+        for name, waiting in self._queues.items():
+            if self._threads[name].is_alive():
+                waiting.put(news)
+
+    def _serve(self, name: str, run: Run) -> None:
+        try:
+            next(tracker := _TRACKERS[name](run))
+            while True:
+                tracker.send(self._queues[name].get())
+        except StopIteration:
+            pass
+        except Exception as error:  # Whatever the library raises.
+            self._warn(
+                name,
+                describe_error(error),
+                f"install safetrain's {name} extra" if isinstance(error, ImportError) else "",
+            )
+
+    def _warn(self, name: str, why: str, fix: str) -> None:
+        self._tell([Finding("tracker-failed", "warning", f"{name} failed, and the run goes on without it", fix, why)])
