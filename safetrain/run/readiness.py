@@ -1,7 +1,7 @@
 """Everything before step 1, in the order in which it happens."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ from safetrain.training.memory import release_memory
 from safetrain.training.optimizer import optimizer_factory, peak_lr
 from safetrain.training.trial import choose_fast_paths
 
+Weights = Iterable[tuple[str, Tensor]]
+
 
 @dataclass
 class Ready:
@@ -43,10 +45,10 @@ class Ready:
     job: Job
     hardware: Hardware
     built: Built | None
-    untried: FastPaths | None = None
+    candidates: FastPaths = field(default_factory=FastPaths)
     has_tried: bool = False
 
-    def new_engine(self, weights: Iterable[tuple[str, Tensor]] = ()) -> Engine:
+    def new_engine(self, weights: Weights = ()) -> Engine:
         """Each engine gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
         config, task = self.job.config, self.job.task
         model = (self.built or build_model(task.spec, task.head, config)).model
@@ -55,8 +57,7 @@ class Ready:
             state[name].copy_(tensor)
         del state
         if task.purpose == "train":
-            candidates = fast_paths.install(model, task, config)
-            self.untried = None if self.has_tried else candidates
+            self.candidates = fast_paths.install(model, task, config)
         return engine_class(config.strategy.name)(model, optimizer_factory(config.train), self.hardware, config)
 
 
@@ -170,8 +171,7 @@ def dry_run(session: Session, ready: Ready) -> None:
     with session.together():
         if ready.prepared.twin is not None:
             rehearse_on_twin(job, ready.prepared.twin)
-    engine = ready.new_engine()
-    settle_fast_paths(session, ready, engine)
+    engine = tried_engine(session, ready)
     findings = rehearse(job, engine)
     for _ in whole_tensors(engine) if engine.shards_state and job.config.checkpoint.keep else ():
         session.group.pulse.tick()
@@ -185,18 +185,24 @@ def dry_run(session: Session, ready: Ready) -> None:
     session.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])
 
 
-def settle_fast_paths(session: Session, ready: Ready, engine: Engine) -> None:
-    """Once: in the dry run, or without one just before step 1."""
-    if ready.untried is None:
-        return
-    job = ready.job
-    job.fast, findings = choose_fast_paths(job, engine, ready.untried)
-    ready.untried, ready.has_tried = None, True
-    session.largest_batch = job.largest_micro_batch // len(ready.hardware.replicas)
+def tried_engine(session: Session, ready: Ready, weights: Callable[[], Weights] = tuple) -> Engine:
+    """A new engine. The first is the one on which the fast paths are tried: in the dry run, or else before step 1."""
+    job, engine = ready.job, ready.new_engine(weights())
+    if ready.has_tried:
+        return engine
+    job.fast, findings = choose_fast_paths(job, engine, ready.candidates)
+    ready.has_tried, session.largest_batch = True, job.largest_micro_batch // len(ready.hardware.replicas)
     with session.together() as found:
         found += findings
     if names := [text for name, text in fast_paths.DESCRIPTIONS.items() if getattr(job.fast, name)]:
         session.summarise([("fast paths", ", ".join(names))])
+    if engine.in_lockstep and job.fast != ready.candidates:
+        # A forward pass that raised an error has left a sharded engine half way through it.
+        engine.close()
+        del engine
+        release_memory()
+        return ready.new_engine(weights())
+    return engine
 
 
 def claim_folder(session: Session, prepared: Prepared) -> None:

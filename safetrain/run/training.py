@@ -12,7 +12,7 @@ from safetrain.run.delivery import save_model
 from safetrain.run.disk import disk_space, trained_parameters
 from safetrain.run.journal import Journal, Silence
 from safetrain.run.progress import ProgressDisplay
-from safetrain.run.readiness import Ready, claim_folder, dry_run, get_ready, settle_fast_paths
+from safetrain.run.readiness import Ready, claim_folder, dry_run, get_ready, tried_engine
 from safetrain.run.resume import Start, facts_of, find_start
 from safetrain.run.session import Session
 from safetrain.run.trackers import Trackers
@@ -61,9 +61,9 @@ def check_disk(session: Session, ready: Ready, resumes: bool) -> None:
 def _begin(session: Session, ready: Ready, start: Start, saver: Saver) -> Loop:
     job, group, folder, checkpoint = ready.job, session.group, session.folder, start.checkpoint
     group.pulse.enter(TRAINING)
-    engine = ready.new_engine(group.share(checkpoint.tensors("weights") if checkpoint else {}, ready.hardware.device))
+    weights = checkpoint.tensors("weights") if checkpoint else {}
+    engine = tried_engine(session, ready, lambda: group.share(weights, ready.hardware.device))
     best = restore(job, engine, start.state, checkpoint) if start.state else Best()
-    settle_fast_paths(session, ready, engine)
     is_own = checkpoint is not None and checkpoint.path.resolve().parent == folder.checkpoints.resolve()
     if checkpoint is not None:
         session.summarise([("resume", f"after step {start.step:,}, from {checkpoint.path}")])

@@ -97,6 +97,7 @@ class Zero(Engine):
 
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         """The optimizer holds flat partitions, which share one count of steps."""
+        self._link_optimizer_state()
         flat: dict[str, Tensor] = next(iter(self.optimizer.state.values()), {})
         for name, parameter in self.model.named_parameters():
             for key in flat if parameter.requires_grad else ():
@@ -107,6 +108,7 @@ class Zero(Engine):
 
     def restore_optimizer(self, state: Iterable[tuple[str, Tensor]], idle_step: Callable[[], None]) -> None:
         idle_step()
+        self._link_optimizer_state()
         parameters, steps = dict(self.model.named_parameters()), 0.0
         for path, whole in state:
             name, _, key = path.rpartition("/")
@@ -116,6 +118,12 @@ class Zero(Engine):
                 self._set(parameters[name], whole, key)
         for flat in (each for each in self.optimizer.state.values() if "step" in each):
             flat["step"].fill_(steps)
+
+    def _link_optimizer_state(self) -> None:
+        """Stages 1 and 2 tie each weight to its state once, when only the first group of weights has any."""
+        if hasattr(sharded := self._engine.optimizer, "_hp_optimizer_states_linked") and self.optimizer.state:
+            sharded._hp_optimizer_states_linked = False
+            sharded._lazy_init_hp_params_optimizer_state()
 
     def _set(self, parameter: Tensor, whole: Tensor, key: str | None = None) -> None:
         """A weight's fp32 copy, or one of its states in the optimizer."""

@@ -49,12 +49,11 @@ def choose_fast_paths(job: Job, engine: Engine, candidates: FastPaths) -> tuple[
         batches = [
             job.collate(job.splits["train"], part, (0, 0)) for part in np.array_split(indices, min(len(indices), 2))
         ]
-        why = _objection(
-            job, engine, name, plain, _attempt(job, engine, batches if name == "by_length" else [batch], trying)
-        )
+        fast = _attempt(job, engine, batches if name == "by_length" else [batch], trying)
+        why = _objection(job, engine, name, plain, fast)
         if not engine.agree(why is not None)[0]:
             chosen = replace(chosen, **{name: True})
-        elif name != "by_length" or not isinstance(plain, _Result):
+        elif name != "by_length" or isinstance(plain, Exception) or isinstance(fast, Exception):
             message = f"this run goes without {DESCRIPTIONS[name]}"
             found.append(Finding("fast-path-off", "note", message, why=why or "another rank saw a difference"))
         elif not batch_norms(engine.model):
@@ -98,8 +97,9 @@ def _attempt(job: Job, engine: Engine, batches: list[Batch], paths: FastPaths) -
         with torch.no_grad(), engine.autocast() if paths.one_kernel or _is_rough(job, engine) else nullcontext():
             terms = [paths.loss_terms(job.task, run, engine.placed(batch), 0) for batch in batches]
     except Exception as error:  # A model that a path does not suit may raise anything.
-        if engine.in_lockstep and is_out_of_memory(error):
-            raise
+        is_plain = paths in (FastPaths(), FastPaths(by_length=True))
+        if engine.in_lockstep if is_out_of_memory(error) else is_plain:
+            raise  # That is no fault of a path's.
         return error.with_traceback(None)
     finally:
         for hook in hooks:

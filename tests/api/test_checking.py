@@ -322,6 +322,7 @@ def test_a_workers_error_arrives_whole(start):
         list(DataLoader(spoilt(), 8, collate_fn=collate, num_workers=1, multiprocessing_context=start))
 
     assert (there.value.report, str(there.value)) == (here.value.report, str(here.value))
+    there.value.__traceback__ = None  # It holds the loader, and so its worker.
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safetrain.checks.rules import InTable, Ragged
+from safetrain.checks.ragged import Ragged
+from safetrain.checks.rules import InTable
 from safetrain.models.limits import Bound
 from safetrain.tasks.masked_lm import MaskedLM
 from tests.support import models, rows
@@ -26,7 +27,10 @@ def test_the_range_rule_finds_the_rows_that_a_loop_finds(table, column):
     cells = Ragged(np.array([v for row in table for v in row], np.int64), np.cumsum([0, *map(len, table)]))
     allowed = {0, 4, -100} if column == "labels" else {0, 4}
 
-    breaches = [InTable(column, Bound(5), below).apply({column: cells}) for below in (False, True)]
+    breaches = [
+        InTable(column, Bound(5), below, column, -100 if column == "labels" else None).apply({column: cells})
+        for below in (False, True)
+    ]
 
     found = {int(row) for breach in breaches if breach for row in breach.rows}
     assert found == {i for i, row in enumerate(table) if set(row) - allowed}

@@ -18,7 +18,7 @@ from safetrain.training import loop
 
 @dataclass
 class RaiseInForward:
-    """The guilty ranks raise in their nth real forward pass, and leave the time in a file."""
+    """The guilty ranks raise in their nth forward pass that trains, and leave the time in a file."""
 
     guilty: tuple
     nth: int
@@ -28,8 +28,8 @@ class RaiseInForward:
         original, calls = Task.loss_terms, []
 
         def loss_terms(task, model, batch):
-            calls.append(None)
-            if len(calls) == self.nth:
+            calls.extend([None] * torch.is_grad_enabled())
+            if len(calls) == self.nth and torch.is_grad_enabled():
                 self.stamp.write_text(str(time.time()))
                 self.strike()
             return original(task, model, batch)
