@@ -109,6 +109,7 @@ class Census:
         rows = [[i for i in ids.tolist() if i not in special] for ids, _ in self._sample]
         if any(not 0 <= i < len(tokenizer) for row in rows for i in row):
             return []  # That is the finding of another rule, or a table that is larger than the tokenizer.
+        texts = texts if _goes_with(texts, rows) else ()
         if texts:
             again = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
             pairs = [(set(new[: len(old)]) - special, set(old)) for new, old in zip(again, rows, strict=False)]
@@ -165,3 +166,9 @@ class Census:
                 examples=(replace(worst, detail=f"has {counts.max()} unknown tokens"),),
             )
         ]
+
+
+def _goes_with(texts: Sequence[str], rows: list[list[int]]) -> bool:
+    """Whatever the tokenizer, a longer text has more tokens. A column where that is not so holds something else."""
+    lengths = np.array([(len(text), len(row)) for text, row in zip(texts, rows, strict=False)])
+    return len(lengths) > 2 and bool(np.ptp(lengths, axis=0).all()) and np.corrcoef(lengths.T)[0, 1] > 0.5

@@ -32,7 +32,7 @@ def rewrite(argument: str, sweeping: bool = False) -> str:
     if name not in keys():
         raise unknown_key(name)
     key = keys()[name]
-    if key.takes_text or key.takes_list:
+    if key.takes_text or isinstance(key.default, list):
         value = _text_choices(key, value) if sweeping else _text_value(key, value)
     return f"++{name}={value}"
 

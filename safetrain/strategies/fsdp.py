@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -98,6 +98,10 @@ class Fsdp(Engine):
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         self.model.reshard()
         return super().optimizer_state()
+
+    def restore_optimizer(self, state: Iterable[tuple[str, Tensor]], idle_step: Callable[[], None]) -> None:
+        self.model.reshard()
+        super().restore_optimizer(state, idle_step)
 
     def whole(self, part: Tensor) -> Tensor:
         return part.to(self.hardware.device).full_tensor() if isinstance(part, DTensor) else part  # type: ignore[attr-defined]

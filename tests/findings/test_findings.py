@@ -59,4 +59,4 @@ def test_a_finding_needs_a_known_code():
 def test_every_listed_code_is_used_by_the_product():
     source = "".join(path.read_text() for path in Path(safetrain.__file__).parent.rglob("*.py"))
 
-    assert set(codes()) - set(re.findall(r'"([a-z\-]+)"', source)) == set()
+    assert set(codes()) - set(re.findall(r'"([a-z\d\-]+)"', source)) == set()

@@ -50,7 +50,7 @@ def test_a_late_large_batch_runs_out_of_memory_before_step_1(safetrain, bert, tm
 
     assert outcome.finding("out-of-memory")["severity"] == "note"
     most = 31
-    [example] = safetrain(*command).refused("out-of-memory")["examples"]
+    [example] = safetrain(*command).expect(3).report["findings"][-1]["examples"]
     assert (example["line"], example["detail"]) == (6, "has 32 tokens")
 
 
