@@ -1,6 +1,6 @@
 """One short run for each task on real data, beside its baseline: `python -m benchmarks.tasks DATA_FOLDER [NAME ...]`.
 
-DATA_FOLDER holds the public data sets that docs/measurements.md lists, a folder each.
+DATA_FOLDER holds the public data sets that docs/benchmarks.md lists, a folder each.
 """
 
 # ruff: noqa: E501

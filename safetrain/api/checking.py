@@ -14,9 +14,10 @@ from safetrain.checks.sheet import Sheet
 from safetrain.checks.slips import Tally
 from safetrain.checks.subject import Subject
 from safetrain.checks.survey import WRONG_LESSONS, Collate, Survey
-from safetrain.checks.trainable import rehearse, weight_findings
+from safetrain.checks.trainable import rehearse
 from safetrain.checks.verdict import fails_as_replica, row_findings, tokenizer_findings, unused_columns
 from safetrain.checks.waivers import waive
+from safetrain.checks.weights import weight_findings
 from safetrain.config.schema import ChecksConfig
 from safetrain.config.validate import check_waivers
 from safetrain.findings import Finding, Report, SafetrainError, refusal, usage_error

@@ -20,8 +20,8 @@ from safetrain.checks.inspector import Inspector
 from safetrain.checks.slips import Slip
 from safetrain.checks.subject import Subject
 from safetrain.checks.survey import Survey, text_of
-from safetrain.checks.trainable import made_for_bf16, weight_findings
 from safetrain.checks.verdict import unused_columns
+from safetrain.checks.weights import made_for_bf16, weight_findings
 from safetrain.findings import Example, Finding, Report, usage_error
 from safetrain.findings.text import listed, render
 from safetrain.models.calling import Forward

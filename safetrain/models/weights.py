@@ -49,7 +49,7 @@ def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = Fa
             message = f"{architecture} has no gradient checkpointing"
             raise usage_error(message, "remove train.gradient_checkpointing, and lower train.micro_batch_tokens")
         # The reentrant kind fires DDP's hooks twice and drops the gradients behind frozen layers.
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     if model.can_generate():
         findings += _align_generation(model, spec)
     model = adapt(model, new, spec, head, config.adapter)

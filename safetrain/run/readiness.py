@@ -9,7 +9,7 @@ from torch import Tensor
 from safetrain.checks.bad_rows import skipped_rows
 from safetrain.checks.collator import Collator
 from safetrain.checks.own_collator import OwnCollator
-from safetrain.checks.trainable import bf16_in_fp16
+from safetrain.checks.weights import bf16_in_fp16
 from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import listed

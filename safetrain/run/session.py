@@ -2,8 +2,6 @@
 
 import json
 import os
-import shlex
-import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,13 +13,13 @@ from safetrain.config.schema import Config
 from safetrain.data.locate import locate_for
 from safetrain.findings import Finding, Report
 from safetrain.findings.report import FORMAT, DryRun, Status
-from safetrain.findings.text import counted
 from safetrain.ranks.ending import CRASHED, DONE, SIGNALLED, STOPPED, WRONG_COMMAND, Ending, agree
 from safetrain.ranks.group import Group
 from safetrain.ranks.pulse import DRY_RUN, describe_place
 from safetrain.ranks.signals import Signalled, StopRequest, on_stop_signals
 from safetrain.ranks.watchdog import Watchdog
-from safetrain.ranks.world import LAUNCHER_PID, REPORT_FILE, TRIAL, World
+from safetrain.ranks.world import REPORT_FILE, World
+from safetrain.run import last_words
 from safetrain.run.failures import ending_of
 from safetrain.run.folder import FINISHED, RunFolder, check_usable, run_folder_path
 from safetrain.run.terminal import Terminal
@@ -187,17 +185,6 @@ class Session:
         if self.finished_record is not None and report.status == "finished":
             folder.write_json(FINISHED, {"format": FORMAT, **self.finished_record, "report": report.to_dict()})
 
-    def _resume_command(self) -> str:
-        if TRIAL in os.environ:
-            words = ["--config-dir", str(self.folder.path), "--config-name", "config", "resume=auto"]
-        else:
-            words = [
-                each for each in self._argv if not each.lstrip("+").startswith(("resume=", "output_dir=", "--local"))
-            ]
-            words.append(f"output_dir={self.folder.path}")
-        by_another = self.world.launched and LAUNCHER_PID not in os.environ
-        return f"to resume{', under the same launcher or another' * by_another}: {shlex.join(['safetrain', *words])}"
-
     def _status(self, exit_status: int) -> Status:
         if self._is_paused:
             return "interrupted"
@@ -212,26 +199,19 @@ class Session:
         return "failed" if rank in ending.failed_ranks else self.report.dry_runs[rank]
 
     def _last_words(self, exit_status: int) -> None:
-        report, where = self.report, f"report: {self.folder.path / 'report.html'}"
+        report, pulse, where = self.report, self.group.pulse, f"report: {self.folder.path / 'report.html'}"
         if self._was_finished:
-            more = "nothing was changed. Ask for more epochs or steps to go on, or resume=never to start again"
-            self.terminal.say(f"this run is already finished; {more}; model: {self.folder.path / 'model'}")
+            self.terminal.say(last_words.already_finished(self.folder.path))
         elif report.status == "finished":
             self.terminal.say(f"finished; {self.outcome}; {where}" if self.outcome else f"finished; {where}")
         elif report.status == "checked":
             self.terminal.say(f"no errors; {where}")
         elif report.status == "interrupted":
-            cause = signal.Signals(exit_status - SIGNALLED).name if exit_status > SIGNALLED else "train.max_time"
-            saved = f"step {self.saved_step:,} is saved; " if self.saved_step else ""
-            self.terminal.complain(f"interrupted by {cause}; {saved}{where}")
+            self.terminal.complain(f"{last_words.interrupted(exit_status, self.saved_step)}; {where}")
         elif report.status == "refused":
             causes = [finding for finding in report.findings if refuses(finding, self.config.checks)]
-            more = f"`safetrain explain {causes[0].code}` says more"
-            when = " before step 1" if self.purpose == "train" else ""
-            self.terminal.complain(f"refused{when} for {counted(len(causes), 'finding')}; {more}; {where}")
+            self.terminal.complain(f"{last_words.refused(causes, self.purpose == 'train')}; {where}")
         else:
-            self.terminal.complain(
-                f"failed in {describe_place(self.group.pulse.phase, self.group.pulse.step)}; {where}"
-            )
+            self.terminal.complain(f"failed in {describe_place(pulse.phase, pulse.step)}; {where}")
         if report.status in ("interrupted", "failed") and self.command == "train" and self.folder.holds_run:
-            self.terminal.complain(self._resume_command())
+            self.terminal.complain(last_words.how_to_resume(self._argv, self.folder.path, self.world))
