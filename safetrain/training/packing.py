@@ -18,6 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from safetrain.data.rows import Ints
 from safetrain.models.calling import bare
 from safetrain.models.layers import stacks
+from safetrain.training import last_layer
 from safetrain.training.plan import cheapest_cuts
 
 # Models hand the keywords that they do not know down to each layer's attention. So no state is kept between calls,
@@ -43,6 +44,7 @@ class Packing:
     sizes: list[int]
     # Where each row starts, for the kernel that takes rows of any length at once; None not to use it.
     starts: Tensor | None
+    read: last_layer.Read | None = None
 
     @classmethod
     def of(cls, lengths: Ints, width: int, device: torch.device, call_cost: float, one_kernel: bool) -> "Packing":
@@ -113,6 +115,7 @@ def _take_over_attention() -> None:
     def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
         if (packing := options.pop(KEYWORD, None)) is None:
             return plain(module, query, key, value, attention_mask, **options)
+        last_layer.after_attention(packing.read)
         tokens = [each[0].transpose(0, 1) for each in (query, key, value)]
         if packing.starts is not None and not options.get("dropout") and not options.get("sliding_window"):
             return _in_one_kernel(module, tokens, packing, options)[None], None

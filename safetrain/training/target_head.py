@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from safetrain.data.rows import Ints
 from safetrain.models.calling import bare
 from safetrain.tasks.batch import IGNORED
 
@@ -44,11 +45,16 @@ def install(model: nn.Module) -> bool:
     return True
 
 
+def targets_of(labels: Tensor, shifts: bool) -> Ints:
+    """What each position is to predict."""
+    return (F.pad(labels[:, 1:], (0, 1), value=IGNORED) if shifts else labels).numpy()
+
+
 def mean_loss(
     model: Callable[..., Any], inputs: Mapping[str, Any], labels: Tensor, shifts: bool, in_chunks: bool
 ) -> Tensor:
     """What the model's own loss would be. `labels` are on the CPU."""
-    wanted = (F.pad(labels[:, 1:], (0, 1), value=IGNORED) if shifts else labels).numpy().reshape(-1)
+    wanted = targets_of(labels, shifts).reshape(-1)
     places = np.flatnonzero(wanted != IGNORED) if (wanted != IGNORED).any() else np.zeros(1, np.int64)
     device = inputs["input_ids"].device
     moved = [torch.from_numpy(each).to(device, non_blocking=True) for each in (places, wanted[places].clip(0))]

@@ -21,7 +21,7 @@ from safetrain.training.memory import is_out_of_memory
 
 # Relative differences beyond rounding, of the loss and of the last layer's output.
 _EXACT, _ROUGH = (2e-5, 1e-3), (2e-2, 5e-2)
-_BUILDS_ON = {"one_kernel": "padding_free", "in_chunks": "targets_only"}
+_BUILDS_ON = {"one_kernel": "padding_free", "in_chunks": "targets_only", "scored_only": "padding_free"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ def choose_fast_paths(job: Job, engine: Engine, candidates: FastPaths) -> tuple[
         why = _objection(job, engine, name, plain, fast)
         if not engine.agree(why is not None)[0]:
             chosen = replace(chosen, **{name: True})
+        elif name == "scored_only":
+            continue  # Many a head reads every token, which is worth no note.
         elif name != "by_length" or isinstance(plain, Exception) or isinstance(fast, Exception):
             message = f"this run goes without {DESCRIPTIONS[name]}"
             found.append(Finding("fast-path-off", "note", message, why=why or "another rank saw a difference"))
@@ -95,7 +97,7 @@ def _attempt(job: Job, engine: Engine, batches: list[Batch], paths: FastPaths) -
     try:
         # The one kernel exists only in half precision. All else is compared as exactly as the weights allow.
         with torch.no_grad(), engine.autocast() if paths.one_kernel or _is_rough(job, engine) else nullcontext():
-            terms = [paths.loss_terms(job.task, run, engine.placed(batch), 0) for batch in batches]
+            terms = [paths.loss_terms(job.task, run, engine.placed(batch), 0, on_trial=True) for batch in batches]
     except Exception as error:  # A model that a path does not suit may raise anything.
         is_plain = paths in (FastPaths(), FastPaths(by_length=True))
         if engine.in_lockstep if is_out_of_memory(error) else is_plain:
@@ -138,6 +140,9 @@ def _objection(
         return "in half precision a loss of the model's own could not be told from the usual one"
     if not abs(fast.loss - plain.loss) <= loss_tolerance * max(abs(plain.loss), 1):
         return f"the loss of a few rows would be {fast.loss:.6g}, and is {plain.loss:.6g}"
+    if name == "scored_only":
+        # Skipped tokens are NaN in the trial. A loss that is the same without them has read none.
+        return None if fast.hidden is not None and fast.hidden.isnan().any() else "no token was skipped"
     if plain.hidden is None or fast.hidden is None:
         return None
     change = float((fast.hidden - plain.hidden).norm() / plain.hidden.norm())

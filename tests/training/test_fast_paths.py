@@ -31,7 +31,7 @@ MODELS = {
 
 
 class PlainTask:
-    has_targets, head = False, SimpleNamespace(reads_text=True, writes_words=True)
+    has_targets, head = False, SimpleNamespace(labels_per_token=True, reads_text=True, writes_words=True)
 
     def __init__(self, predicts_next):
         self.predicts_next = predicts_next
@@ -56,7 +56,8 @@ def test_each_path_gives_the_plain_gradient(name, checkpointed, monkeypatch):
     widths, layer = [], next(each for key, each in model.named_modules() if key.endswith(".1"))
     layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[:2].numel()))
 
-    for names in (*combinations(("padding_free", "targets_only"), 1), ("padding_free", "targets_only", "in_chunks")):
+    every = ("padding_free", "targets_only", "in_chunks", "scored_only")
+    for names in (*combinations(every[:2], 1), every[:3], ("padding_free", "scored_only"), every):
         loss = FastPaths(**dict.fromkeys(names, True)).loss_terms(task, model, batch, call_cost=2)["labels"]
 
         torch.testing.assert_close(torch.autograd.grad(loss, list(model.parameters())), expected, atol=2e-6, rtol=1e-4)
@@ -73,10 +74,10 @@ def trained(safetrain, tmp_path):
         config = hf.AutoConfig.for_model(name, **settings)
         config.update({key: 0.0 for key, value in config.to_dict().items() if "drop" in key and value})
         folder, rng = models.save(tmp_path / name, auto_class.from_config, config), random.Random(0)
-        data = rows.write_jsonl(
-            tmp_path / "a.jsonl",
-            [dict.fromkeys(("input_ids", "labels"), rows.token_ids(rng, rng.choice([4, 7, 60]))) for _ in range(32)],
-        )
+        task = {hf.AutoModelForMaskedLM: "masked_lm", hf.AutoModelForCausalLM: "causal_lm"}.get(auto_class)
+        ids = [rows.token_ids(rng, rng.choice([4, 7, 60])) for _ in range(32)]
+        table = [{"input_ids": each, "labels": each if task else nth % 2} for nth, each in enumerate(ids)]
+        data = rows.write_jsonl(tmp_path / "a.jsonl", table)
         command = [
             f"model={folder}",
             f"data={data}",
@@ -85,10 +86,7 @@ def trained(safetrain, tmp_path):
             "train.max_steps=2",
             "device=cpu",
         ]
-        command += [
-            f"task={'masked' if auto_class is hf.AutoModelForMaskedLM else 'causal'}_lm",
-            "data.validation_fraction=0",
-        ]
+        command += [f"task={task or 'classification'}", "data.validation_fraction=0"]
         fast, plain = safetrain(*command, *more).expect(0), safetrain(*command, "train.fast_paths=false").expect(0)
         torch.testing.assert_close(fast.weights, plain.weights, atol=2e-6, rtol=0)
         assert "fast paths" not in plain.output
@@ -102,6 +100,28 @@ def test_a_usual_model_takes_every_path(trained):
 
     assert "steps cut by length, padding-free batches, the head on targets only, the loss in chunks" in outcome.output
     assert outcome.codes == []
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reads_the_first"),
+    [
+        ("roberta", {}, True),
+        ("modernbert", {"classifier_pooling": "cls"}, True),
+        ("modernbert", {"classifier_pooling": "mean"}, False),
+        ("mistral", {}, False),
+    ],
+)
+def test_the_last_layer_skips_only_tokens_that_the_head_does_not_read(
+    trained, monkeypatch, name, settings, reads_the_first
+):
+    widths, plain = [], torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: widths.append(x.shape[:-1]) or plain(self, x))
+
+    outcome = trained(name, hf.AutoModelForSequenceClassification, MODELS[name][1] | settings)
+
+    assert outcome.codes == []
+    assert ("the last layer on scored tokens only" in outcome.output) == reads_the_first
+    assert ((1, 32) in widths) == reads_the_first
 
 
 def test_a_head_that_scales_its_logits_loses_only_the_chunks(trained):
