@@ -1,11 +1,13 @@
 """The `safetrain` program."""
 
+import gc
 import io
 import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from omegaconf import OmegaConf
@@ -89,8 +91,22 @@ def _start(argv: Sequence[str], arguments: Arguments, world: World) -> int:
     config = validate(compose(arguments.overrides, ConfigFile(arguments.config_dir, arguments.config_name)))
     # A mistyped path is answered now, and not after the seconds that torch takes to import.
     locate_for(arguments.command, config.data)
-    if not world.launched and arguments.command != "prepare" and (count := ranks_to_start(config)) > 1:
-        return launch(argv, count)
-    from safetrain.run.commands import execute
+    with _importing():
+        count = 1 if world.launched or arguments.command == "prepare" else ranks_to_start(config)
+        if count == 1:
+            from safetrain.run.commands import execute
+    return execute(arguments.command, config, argv, started) if count == 1 else launch(argv, count)
 
-    return execute(arguments.command, config, argv, started)
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The libraries make many objects that never die. Looking for garbage among them would take seconds."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

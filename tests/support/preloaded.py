@@ -7,13 +7,18 @@ os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
-import deepspeed  # noqa: F401
+import deepspeed.runtime.zero.muon.muon_optimizer
+import peft  # noqa: F401
+import sacrebleu  # noqa: F401
 import sklearn.metrics  # noqa: F401
-from transformers import BertModel, MarianModel  # noqa: F401
+from transformers import BertModel, LlamaModel, MarianModel, RobertaModel, ViTModel, Wav2Vec2Model  # noqa: F401
 
 import safetrain.run.commands
 import safetrain.strategies.fsdp  # noqa: F401
 import tests.support.faults  # noqa: F401
+
+# DeepSpeed takes over a second to find these out, and remembers them.
+assert deepspeed.ops.__compatible_ops__
 
 # Collecting garbage would touch, and so copy, every page of these modules in every rank.
 gc.freeze()
