@@ -2,11 +2,14 @@
 
 import copy
 import json
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import other
 from torch import Tensor
 
 from safetrain.config.schema import Config
@@ -22,6 +25,21 @@ def needs_frozen_weights(spec: ModelSpec, config: Config) -> bool:
     return config.adapter.name != "lora" and frozen_dtype(spec, config) == torch.float32
 
 
+@contextmanager
+def _without_importing_deepspeed() -> Iterator[None]:
+    """A save imports DeepSpeed wherever it is installed, only to ask whether the model is its engine.
+
+    That takes seconds, and a broken install would fail a run that never asked for it.
+    """
+    plain = getattr(other, "is_deepspeed_available", None)
+    other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
+    try:
+        yield
+    finally:
+        other.is_deepspeed_available = plain
+
+
+@_without_importing_deepspeed()
 def export(model: HfModel, state: dict[str, Tensor], spec: ModelSpec, head: Head, config: Config, folder: Path) -> None:
     """`state` stands in for the model's own weights, which may be sharded."""
     if config.adapter.name == "lora" and not config.adapter.merge:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from safetrain.config.schema import Config
@@ -21,6 +22,7 @@ from safetrain.strategies.base import (
     share_of_loss,
 )
 from safetrain.strategies.hardware import Hardware
+from safetrain.strategies.tables import average_gradient, lookup_tables
 from safetrain.tasks.batch import Batch
 
 
@@ -43,7 +45,13 @@ class Ddp(Engine):
     def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
         super().__init__(model, make_optimizer, hardware, config)
         self._accelerator = new_accelerator(hardware)
-        self._exchange = self._accelerator.prepare_model(_Exchange(model))
+        # Between GPUs, finding the touched rows would cost a wait for the device, and sending all of them little.
+        self._tables = lookup_tables(model) if hardware.world.size > 1 and hardware.device.type == "cpu" else []
+        apart = set(self._tables)
+        rest = nn.ParameterList(each for each in model.parameters() if each not in apart) if apart else model
+        self._exchange = self._accelerator.prepare_model(_Exchange(rest))
+        for table in self._tables:
+            dist.broadcast(table.data, 0)  # As DDP does for the rest.
         self.optimizer = make_optimizer(model.parameters())
         self._scaler = self._accelerator.scaler
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -61,6 +69,8 @@ class Ddp(Engine):
     def exchange(self) -> None:
         if self.hardware.world.size > 1:
             self._exchange().backward()
+        for table in self._tables:
+            average_gradient(table)
 
     def update(self, lr: float) -> float:
         if self._scaler is not None:

@@ -59,10 +59,12 @@ def test_each_launcher_trains_one_model_with_one_voice(safetrain, arguments, job
     assert_one_model(Outcome(*finish([*program, *argv], env=environment), folder), safetrain(*job))
 
 
-def test_other_libraries_say_nothing(arguments, job):
-    status, output = finish([*SAFETRAIN, *arguments(job)[0]])
+def test_other_libraries_say_nothing_and_a_broken_deepspeed_does_no_harm(arguments, job, tmp_path):
+    (tmp_path / "deepspeed.py").write_text("raise RuntimeError('CUDA_HOME does not exist')")
 
-    assert status == 0
+    status, output = finish([*SAFETRAIN, *arguments(job)[0]], env={**os.environ, "PYTHONPATH": str(tmp_path)})
+
+    assert status == 0, output
     assert [line for line in output.splitlines() if line[10:12] != "  " and not line.startswith(OURS)] == []
 
 
