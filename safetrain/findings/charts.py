@@ -36,7 +36,9 @@ def curves(series: Mapping[str, Points]) -> str | None:
     lines = {name: kept for name, points in series.items() if (kept := _thinned(points))}
     if not lines:
         return None
-    chart = pygal.XY(**_USUAL, show_legend=len(lines) > 1, legend_at_bottom=True, legend_at_bottom_columns=4)
+    chart = pygal.XY(
+        **_USUAL, show_legend=len(lines) > 1, legend_at_bottom=True, legend_at_bottom_columns=4, margin_bottom=28
+    )
     chart.value_formatter = chart.x_value_formatter = _number
     chart.x_labels = _ticks(max(x for points in lines.values() for x, _ in points))
     for name, points in lines.items():
