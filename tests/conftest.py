@@ -17,6 +17,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and workers must collect the same names."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     gc.freeze()  # Each dry run collects garbage, and need not walk all that earlier tests have imported to do it.
     if (marker := item.get_closest_marker("gpu")) and torch.cuda.device_count() < marker.kwargs.get("count", 1):
