@@ -103,14 +103,17 @@ def test_the_example_config_learns_the_demo(safetrain, tiny_bert):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_banking77_reaches_trainers_accuracy(safetrain, tiny_bert, real_data):
     data = [f"data={real_data}/banking77/train.csv", f"data.validation={real_data}/banking77/test.csv"]
 
-    outcome = safetrain(f"model={tiny_bert}", *data, "train.epochs=4", "train.lr=1e-3").expect(0)
+    command = [f"model={tiny_bert}", *data, "train.epochs=4", "train.lr=1e-3"]
 
-    assert outcome.codes == []
-    assert outcome.report["metrics"]["validation"]["accuracy"] >= 0.836
+    # At this rate one run's accuracy varies by over a point, and another processor's rounding is another draw.
+    outcomes = [safetrain(*command, f"train.seed={seed}").expect(0) for seed in range(3)]
+
+    assert [outcome.codes for outcome in outcomes] == [[]] * 3
+    assert sum(outcome.report["metrics"]["validation"]["accuracy"] for outcome in outcomes) / 3 >= 0.836
 
 
 @pytest.mark.slow
