@@ -87,6 +87,11 @@ class AdapterConfig(Section):
     merge: bool = False
     """Export a whole model with the updates added in, and not an adapter."""
 
+    @property
+    def is_saved_apart(self) -> bool:
+        """Whether the export is an adapter, and not a whole model."""
+        return self.name == "lora" and not self.merge
+
 
 class DataConfig(Section):
     path: Text

@@ -21,8 +21,8 @@ from safetrain.models.layers import stacks
 from safetrain.training import last_layer
 from safetrain.training.plan import cheapest_cuts
 
-# Models hand the keywords that they do not know down to each layer's attention. So no state is kept between calls,
-# and checkpointing and DataParallel's threads need no care.
+# Models hand the keywords that they do not know down to each layer's attention. So the layout travels with each
+# call, through checkpointing and DataParallel's threads too.
 KEYWORD = "safetrain_packing"
 # An attention call costs as much as this many pairs of tokens, for each token that a whole pass costs.
 _PAIRS_A_TOKEN = 16

@@ -38,6 +38,7 @@ def choose_fast_paths(job: Job, engine: Engine, candidates: FastPaths) -> tuple[
     engine.set_training(False)
     indices = _rows_to_try(job)
     batch = job.collate(job.splits["train"], indices, (0, 0))
+    halves = [job.collate(job.splits["train"], part, (0, 0)) for part in np.array_split(indices, min(len(indices), 2))]
     has_padding = bool(np.ptp(job.lengths["train"], axis=0).any())
     candidates = replace(candidates, padding_free=candidates.padding_free and has_padding)
     chosen, found = FastPaths(), []
@@ -46,10 +47,7 @@ def choose_fast_paths(job: Job, engine: Engine, candidates: FastPaths) -> tuple[
         if name in _BUILDS_ON and not getattr(chosen, _BUILDS_ON[name]):
             continue
         trying = replace(chosen, **{name: True, "one_kernel": name == "one_kernel"})
-        batches = [
-            job.collate(job.splits["train"], part, (0, 0)) for part in np.array_split(indices, min(len(indices), 2))
-        ]
-        fast = _attempt(job, engine, batches if name == "by_length" else [batch], trying)
+        fast = _attempt(job, engine, halves if name == "by_length" else [batch], trying)
         why = _objection(job, engine, name, plain, fast)
         if not engine.agree(why is not None)[0]:
             chosen = replace(chosen, **{name: True})
