@@ -6,19 +6,28 @@
 #SBATCH --ntasks-per-node 1
 #SBATCH --gpus-per-node 8
 #SBATCH --cpus-per-task 32
+#SBATCH --mem 0
 #SBATCH --time 04:00:00
 #SBATCH --signal USR1@300
 #SBATCH --requeue
+#SBATCH --open-mode append
 set -euo pipefail
 
 # The batch script runs on the first node. Jobs that share it get different ports.
 export MASTER_ADDR="${MASTER_ADDR:-$SLURMD_NODENAME}"
 export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
-
-# Five minutes before the limit Slurm sends SIGUSR1. torchrun passes it on, and gives the ranks this long to save.
-export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 PET_SHUTDOWN_TIMEOUT="${SAVE_SECONDS:-300}"
+# Some versions of srun do not inherit this from sbatch, and give each task one core.
+export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"
+# A job that comes back goes on from its own last checkpoint, wherever the first attempt was told to start.
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then set -- "$@" resume=auto; fi
 
 # The single quotes leave SLURM_NODEID to each node's own shell, and the settings arrive untouched as its arguments.
-exec srun bash -c 'exec torchrun --nnodes "$SLURM_JOB_NUM_NODES" --node-rank "$SLURM_NODEID" \
-  --nproc-per-node "${NPROC:-gpu}" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" \
-  -m safetrain "$@"' safetrain "$@"
+status=0
+srun bash -c 'exec python -P -m safetrain.cli.supervise torchrun --nnodes "$SLURM_JOB_NUM_NODES" \
+  --node-rank "$SLURM_NODEID" --nproc-per-node "${NPROC:-gpu}" \
+  --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" -m safetrain "$@"' safetrain "$@" || status=$?
+
+# Five minutes before the time limit Slurm sends SIGUSR1, and the ranks save. Slurm itself requeues only after
+# preemption or the failure of a node.
+if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+exit "$status"

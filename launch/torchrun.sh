@@ -4,8 +4,8 @@
 set -euo pipefail
 
 export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-lo}" NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME:-lo}"
-# torchrun passes these signals on, and then gives the ranks this long to save.
-export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 PET_SHUTDOWN_TIMEOUT="${SAVE_SECONDS:-300}"
-exec torchrun --max-restarts "${MAX_RESTARTS:-0}" --nnodes 1 --nproc-per-node "${NPROC:-gpu}" \
+# A stop signal goes to the ranks, which get SAVE_SECONDS (by default 300) to save.
+exec python -P -m safetrain.cli.supervise torchrun --max-restarts "${MAX_RESTARTS:-0}" \
+  --nnodes 1 --nproc-per-node "${NPROC:-gpu}" \
   --master-addr 127.0.0.1 --master-port "${MASTER_PORT:-29500}" \
   -m safetrain "$@"

@@ -4,9 +4,9 @@
 # NPROC sets the ranks on each node (by default one for each GPU), and MASTER_PORT another port.
 set -euo pipefail
 
-# torchrun passes these signals on, and then gives the ranks this long to save.
-export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 PET_SHUTDOWN_TIMEOUT="${SAVE_SECONDS:-300}"
-exec torchrun --max-restarts "${MAX_RESTARTS:-0}" --nnodes "${NNODES:?set NNODES to the number of machines}" \
+# A stop signal goes to the ranks, which get SAVE_SECONDS (by default 300) to save.
+exec python -P -m safetrain.cli.supervise torchrun --max-restarts "${MAX_RESTARTS:-0}" \
+  --nnodes "${NNODES:?set NNODES to the number of machines}" \
   --node-rank "${NODE_RANK:?set NODE_RANK to the number of this machine, from 0}" \
   --nproc-per-node "${NPROC:-gpu}" \
   --master-addr "${MASTER_ADDR:?set MASTER_ADDR to the address of node 0}" --master-port "${MASTER_PORT:-29500}" \

@@ -132,7 +132,7 @@ def _survey(survey: Survey, split: str, source: Source, report: Report, rank: in
 def _rehearse(subject: Subject, sheets: Sequence[Sheet], report: Report, highest_id: int = 0) -> None:
     assert subject.model is not None
     if subject.real is None:
-        report.dry_runs, report.checks_not_run["dry run"] = ["not run"], "the weights are sharded"
+        report.dry_runs, report.checks_not_run["dry run"] = ["not run"], subject.why_not_runnable or ""
         return
     results = [rehearse(subject, sheet, highest_id) for sheet in sheets]
     if None in results:
@@ -179,6 +179,7 @@ def across_ranks(report: Report) -> Report:
         findings=list(combine(endings, size).findings),
         status="checked" if all(each.ok for each in reports) else "refused",
         dry_runs=[each.dry_runs[0] for each in reports],
+        devices=[each.devices[0] for each in reports] if report.devices else [],
     )
 
 

@@ -78,7 +78,7 @@ class _Guard(TrainerCallback):
         trainer, self._examined = self._trainer, True
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(trainer.data_collator, "tokenizer", None)
-        survey = Survey(Inspector(Subject(trainer.model, _forward(trainer), tokenizer)))
+        survey = Survey(Inspector(_subject(trainer, tokenizer)))
         trainer.data_collator = collator = _TrainersCollator(trainer, survey.inspector, self.allow)
         loader = self._plain_loader()
         with random_state_kept():
@@ -115,6 +115,7 @@ class _Guard(TrainerCallback):
         return report
 
     def _conclude(self, report: Report) -> None:
+        report.devices = [str(self._trainer.args.device)]
         self._trainer.safetrain_report = report = across_ranks(settled(report, waivers_of(self.allow)))
         report.raise_on_error()
         if self._trainer.args.process_index == 0:
@@ -168,6 +169,13 @@ class _OwnLoss:
 
     def __call__(self, model: Any, batch: Any) -> Any:
         return self._trainer.compute_loss(model, batch)
+
+
+def _subject(trainer: Any, tokenizer: Any) -> Subject:
+    args = trainer.args
+    autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
+    shards = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    return Subject(trainer.model, _forward(trainer), tokenizer, autocast, args.device if shards else None)
 
 
 def _forward(trainer: Any) -> Forward | None:

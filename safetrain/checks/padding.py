@@ -114,7 +114,8 @@ def _output(real: Watched, row: Sheet, kept: list[int], width: int) -> Tensor | 
 
 
 def _differ(first: Tensor, second: Tensor, real: Watched) -> bool:
-    halved = any(each.dtype in (torch.float16, torch.bfloat16) for each in real.model.parameters())
+    dtypes = {real.autocast, *(each.dtype for each in real.model.parameters())}
+    halved = bool(dtypes & {torch.float16, torch.bfloat16})
     # On a GPU a forward may be in mixed precision or TF32 whatever the weights' type.
     rough = (
         halved or real.device.type != "cpu" or any("_original_forward" in vars(each) for each in real.model.modules())

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import get_worker_info
 from transformers import PreTrainedModel
@@ -20,7 +21,16 @@ from safetrain.models.watched import Watched
 
 
 class Subject:
-    def __init__(self, model: nn.Module, forward: Forward | None = None, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: Forward | None = None,
+        tokenizer: Tokenizer | None = None,
+        autocast: torch.dtype | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """`autocast` is the type that training will compute in. `device` is where FSDP or DeepSpeed will move it."""
+        self._autocast = autocast
         self.model: nn.Module | None = model
         self.forward, self.tokenizer = forward or call, tokenizer
         self.arguments = argument_names(model)
@@ -29,7 +39,7 @@ class Subject:
         self.config = config_of(self.twin.model)
         self.chooses_its_loss = self.config.num_labels == 1 and self.config.problem_type is None
         self._shapes = _shapes(model)
-        self._is_sharded = is_sharded(model)
+        self.why_not_runnable = _why_not_runnable(model, device)
         tables = {_word_table(each) for each in self.twin.model.modules() if isinstance(each, PreTrainedModel)}
         self.word_tables = {self.twin.names[id(each)]: len(each) for each in tables if id(each) in self.twin.names}
 
@@ -43,12 +53,16 @@ class Subject:
     @property
     def real(self) -> Watched | None:
         """None where the weights cannot be run: in a loader's worker, or by one rank alone."""
-        return None if self.model is None or self._is_sharded or get_worker_info() is not None else self._real
+        return None if self.model is None or self.why_not_runnable or get_worker_info() is not None else self._real
 
     @cached_property
     def _real(self) -> Watched:
+        return self.real_copy()
+
+    def real_copy(self) -> Watched:
+        """Makes a copy that shares the weights, and computes as training will."""
         assert self.model is not None
-        return Watched(self.model, self.forward, real=True)
+        return Watched(self.model, self.forward, real=True, autocast=self._autocast)
 
     def forget_weights(self) -> None:
         """The real copy would keep the weights' memory alive if the model moved."""
@@ -79,6 +93,19 @@ class Subject:
         starts = as_ids(getattr(self.tokenizer, "cls_token_id", None)) + stated("bos_token_id")
         known = Conventions(pad=next(iter(stated("pad_token_id")), None), start=next(iter(starts), None))
         return replace(known, ends=tuple(dict.fromkeys(stated("eos_token_id"))))
+
+
+def _why_not_runnable(model: nn.Module, device: torch.device | None) -> str | None:
+    """FSDP and DeepSpeed move and fill the weights only when they wrap the model."""
+    if is_sharded(model):
+        return "the weights are sharded"
+    if device is None:
+        return None
+    if any(each.is_meta for each in model.parameters()):
+        return "some weights are on the meta device until the model is sharded"
+    if any(each.device.type != device.type for each in model.parameters()):
+        return f"the weights reach {device.type} only when the model is sharded"
+    return None
 
 
 def _shapes(model: nn.Module) -> list[Any]:

@@ -28,7 +28,7 @@ def unused_parameters(names: list[str], fix: str = "") -> list[Finding]:
 def rehearse(subject: Subject, sheet: Sheet, highest_id: int = 0) -> list[Finding] | None:
     """For a batch that is known to overrun nothing. None if the model gives no loss."""
     assert subject.model is not None
-    copy = Watched(subject.model, subject.forward, real=True)
+    copy = subject.real_copy()
     try:
         loss, cut_off = _backward(subject, copy, sheet)
     except Exception as error:  # Whatever the model raises is the result.
@@ -63,7 +63,7 @@ def _backward(subject: Subject, copy: Watched, sheet: Sheet) -> tuple[Tensor | N
     set_training(copy.model, lambda module: sheet.count > 1 or "BatchNorm" not in type(module).__name__)
     with warnings.catch_warnings(record=True) as said, _gradients_kept(subject.model), torch.enable_grad():
         warnings.simplefilter("always")
-        loss = loss_of(subject.forward(copy.model, copy.placed(sheet.batch)))
+        loss = loss_of(copy.call(copy.placed(sheet.batch)))
         if loss is not None and loss.requires_grad:
             loss.backward()
         for original, own in zip(subject.model.parameters(), copy.model.parameters(), strict=True):
@@ -100,7 +100,7 @@ def _frozen_new_weights(subject: Subject, sheet: Sheet) -> list[Finding]:
     if not new:
         return []
     # A new pooler that the loss never sees does no harm.
-    copy = Watched(subject.model, subject.forward, real=True)
+    copy = subject.real_copy()
     pairs = zip(subject.model.parameters(), copy.model.named_parameters(), strict=True)
     thawed = {name: own.requires_grad_(True) for original, (name, own) in pairs if id(original) in new}
     _backward(subject, copy, sheet)

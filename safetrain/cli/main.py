@@ -22,7 +22,7 @@ from safetrain.config.validate import validate
 from safetrain.data.locate import locate_for
 from safetrain.findings import SafetrainError, usage_error
 from safetrain.ranks.ending import DONE, SIGNALLED, WRONG_COMMAND
-from safetrain.ranks.world import TRIAL, World
+from safetrain.ranks.world import World
 
 # A launcher kills all ranks when one exits, so the silent ones give the one that speaks this long to do it.
 _COURTESY_SECONDS = 3.0
@@ -39,9 +39,10 @@ def run() -> NoReturn:
     except BrokenPipeError:
         os._exit(SIGNALLED + signal.SIGPIPE)
     world = World.from_environment()
-    if status == DONE and world.is_main and world.size > world.local_size and TRIAL not in os.environ:
-        # torchrun's store ends with this node. One that reached the exit barrier later would print a traceback.
-        time.sleep(_COURTESY_SECONDS)
+    if status == DONE and world.size > world.local_size:
+        from safetrain.ranks.rendezvous import outlast_other_nodes  # It imports torch.
+
+        outlast_other_nodes(world)
     if status != DONE and world.launched:
         # Destructors would wait for collectives that can no longer finish.
         sys.stderr.flush()

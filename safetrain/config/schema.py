@@ -197,7 +197,8 @@ class ChecksConfig(Section):
     max_skipped_steps: Count = 10
     """With `checks.non_finite=skip`, the run still stops at the next such step after this many."""
     stall_seconds: Annotated[float, Field(ge=1, le=1e6)] | Auto = "auto"
-    """With several ranks, how long one may be silent, or all idle, before the job is ended. `auto` is 600."""
+    """With several ranks, how long one may be silent, or all idle, before the job is ended. `auto` is 600, and 120
+    for the first test collective."""
 
 
 class TrainConfig(Section):

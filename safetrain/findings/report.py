@@ -43,6 +43,8 @@ class Report:
     # Of the exported model on the validation split: scores for each class, and the worst mistakes.
     classes: list[dict[str, Any]] = field(default_factory=list)
     mistakes: list[dict[str, Any]] = field(default_factory=list)
+    # Each rank's device, such as `cuda:0`, once the ranks have chosen.
+    devices: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -60,7 +62,10 @@ class Report:
             "labels": self.labels,
             "limits": self.limits,
             "splits": self.splits,
-            "ranks": [{"rank": rank, "dry_run": result} for rank, result in enumerate(self.dry_runs)],
+            "ranks": [
+                {"rank": rank, "dry_run": result} | ({"device": self.devices[rank]} if self.devices else {})
+                for rank, result in enumerate(self.dry_runs)
+            ],
             "findings": [finding.to_dict() for finding in self.findings],
             "checks_not_run": [{"check": check, "reason": why} for check, why in self.checks_not_run.items()],
             "metrics": self.metrics,
@@ -75,6 +80,7 @@ class Report:
         plain = {key: value for key, value in data.items() if key in cls.__dataclass_fields__}
         plain["findings"] = [Finding.from_dict(finding) for finding in data["findings"]]
         plain["checks_not_run"] = {each["check"]: each["reason"] for each in data["checks_not_run"]}
+        plain["devices"] = [rank["device"] for rank in data["ranks"] if "device" in rank]
         return cls(**plain, dry_runs=[rank["dry_run"] for rank in data["ranks"]])
 
     def __str__(self) -> str:

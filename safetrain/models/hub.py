@@ -14,6 +14,7 @@ from safetrain.config.overrides import exists
 from safetrain.config.schema import ModelConfig
 from safetrain.findings import SafetrainError, refusal, usage_error
 from safetrain.findings.text import describe_error, listed, nearest
+from safetrain.models.memory import is_out_of_memory
 
 # transformers' classes differ by model and are built at run time, so their static types say little.
 HfConfig = Any
@@ -108,13 +109,20 @@ def fetching(name: str, key: str) -> Iterator[None]:
     except SafetrainError:
         raise
     except Exception as error:  # Loaders raise every kind of exception for files that they cannot use.
+        for cause in filter(is_out_of_memory, _causes(error)):
+            raise cause from None  # The files are not at fault, whatever the loader has made of it.
         raise _unavailable(name, key, error) from error
 
 
-def _unavailable(name: str, key: str, error: Exception) -> SafetrainError:
+def _causes(error: Exception) -> list[BaseException]:
     chain: list[BaseException] = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
+    return chain
+
+
+def _unavailable(name: str, key: str, error: Exception) -> SafetrainError:
+    chain = _causes(error)
 
     def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(link, kinds) for link in chain)

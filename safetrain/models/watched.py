@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,10 @@ class Pass:
 class Watched:
     """By default the copy is weightless and on the CPU. A `real` one computes, wherever the model's weights are."""
 
-    def __init__(self, model: nn.Module, forward: Forward = call, real: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, forward: Forward = call, real: bool = False, autocast: torch.dtype | None = None
+    ) -> None:
+        self.autocast = autocast
         self.model, self._forward, self.real = understudy(model) if real else weightless(model), forward, real
         self.device = next((each.device for each in self.model.parameters() if not each.is_meta), torch.device("cpu"))
         # People's own modules may compute their loss only in training. Noise is still left out.
@@ -56,12 +59,17 @@ class Watched:
         watch, output = Watch(self.names, followed, self.real, most_lookups), None
         try:
             with torch.no_grad(), random_state_kept(gpus=self.real), _silence(), watch:
-                output = self._forward(self.model, batch)
+                output = self.call(batch)
         except FarEnough:
             pass
         except Exception as error:  # Whatever the model raises is the result of the experiment.
             return Pass(watch.lookups, watch.losses, error.with_traceback(None))
         return Pass(watch.lookups, watch.losses, None, output if self.real else None)
+
+    def call(self, batch: Any) -> Any:
+        """Runs the forward pass unwatched, on a batch that has been placed."""
+        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+            return self._forward(self.model, batch)
 
     def placed(self, batch: Any) -> Any:
         """A copy, since models write into their inputs."""

@@ -24,6 +24,7 @@ class Testimony:
     waiting: bool
     dead: list[int]
     stalled_for: float | None
+    collectives: int = 0
 
 
 def blame(
@@ -55,13 +56,21 @@ def silent(ranks: list[int], beats: Mapping[int, Beat], limit: float) -> Ending:
 
 
 def _stalled(answers: Mapping[int, Testimony], beats: Mapping[int, Beat], limit: float) -> Ending:
-    """At fault is a rank that is not waiting for the others; of several, the one that is furthest behind."""
-    standing = {rank: (answer.waiting, beats[rank].position) for rank, answer in answers.items()}
+    """At fault is the rank that is furthest behind, in the program and then in its collectives.
+
+    A stack only breaks ties. Under NCCL a rank that waits may stand anywhere: at whatever next needs its GPU.
+    """
+    standing = {rank: (beats[rank].position, each.collectives, each.waiting) for rank, each in answers.items()}
     ranks = [rank for rank in sorted(standing) if standing[rank] == min(standing.values())]
     stacks = "".join(f"Stack of rank {rank}:\n{answers[rank].stack}" for rank in ranks)
     if beats[ranks[0]].phase == HANDSHAKE:
         message = f"a test all-reduce has not finished in {limit:g} s"
-        return _ending(Finding("collective-failed", "error", message, NETWORK_ADVICE, ranks=tuple(ranks)), stacks)
+        fix = f"{NETWORK_ADVICE}; if connecting is only slow, raise checks.stall_seconds"
+        return _ending(Finding("collective-failed", "error", message, fix, ranks=tuple(ranks)), stacks)
+    if len(ranks) == len(answers) and all(answer.waiting for answer in answers.values()):
+        message = f"every rank has been waiting for {limit:g} s in {beats[ranks[0]].place}"
+        why = "all have started the same collectives, so a GPU or the network has stopped and not one rank's code"
+        return _ending(Finding("rank-stalled", "error", message, NETWORK_ADVICE, why), stacks)
     message = f"a rank has made no progress for {limit:g} s in {beats[ranks[0]].place}"
     fix = "read its stack; if the work is only slow, raise checks.stall_seconds"
     return _ending(Finding("rank-stalled", "error", message, fix, ranks=tuple(ranks)), stacks)

@@ -5,7 +5,6 @@ or a peer is stuck in an all-reduce, and a rank that takes an hour to tokenise t
 """
 
 import json
-import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -16,27 +15,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 from safetrain.ranks.pulse import Pulse
-from safetrain.ranks.vigil import BUSY_ALLOWANCE
-from safetrain.ranks.world import STORE_FILE, TRIAL, World
+from safetrain.ranks.rendezvous import connect, store_is_rank_0s
+from safetrain.ranks.vigil import BUSY_ALLOWANCE, DEFAULT_STALL_SECONDS, START_UP_SECONDS
+from safetrain.ranks.world import World
 
 _LONGEST_PAUSE = 0.1
-_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 T = TypeVar("T")
 
 
 class Group:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, stall_seconds: float = DEFAULT_STALL_SECONDS) -> None:
         self.world = world
-        self._store = _connect(world)
+        self._store = connect(world, max(stall_seconds, START_UP_SECONDS))
         # A blocking wait holds a client's lock, and the process group does such waits: it gets its own client.
         self._messages = dist.PrefixStore("messages", self._store.clone())  # type: ignore[attr-defined]
         self._round = 0
         self._opened_collectives = False
         self.pulse = Pulse()
-        # torchrun keeps the store in its agent, and a sweep in the process that runs the sweep.
-        elsewhere = STORE_FILE in os.environ or TRIAL in os.environ or os.environ.get(_AGENT_STORE) == "True"
-        self.store_host = 0 if world.launched and not elsewhere else None
+        self.store_host = 0 if store_is_rank_0s(world) else None
 
     def post(self, key: str, value: Any) -> None:
         self._messages.set(key, json.dumps(value))
@@ -108,19 +105,3 @@ class Group:
     def close_collectives(self) -> None:
         if self._opened_collectives:
             dist.destroy_process_group()
-
-
-def _connect(world: World) -> dist.Store:
-    if not world.launched:
-        return dist.HashStore()
-    store: dist.Store
-    if path := os.environ.get(STORE_FILE):
-        store = dist.FileStore(path)
-    elif TRIAL in os.environ:
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
-    else:
-        store, _, _ = next(dist.rendezvous("env://"))
-    # torchrun keeps its store across restarts, and a process may do one run after another.
-    attempt = f"safetrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{os.environ.get(TRIAL, 'run')}"
-    run = store.add(f"{attempt}/runs of rank {world.rank}", 1)
-    return dist.PrefixStore(f"{attempt}/{run}", store)

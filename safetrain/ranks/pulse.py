@@ -9,6 +9,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 import psutil
 
@@ -19,6 +20,8 @@ _BUSY_CPU_SHARE = 0.1
 _BUSY_BYTES_A_SECOND = 100_000
 # A main thread whose innermost frame is in one of these is waiting for other ranks.
 _WAITING_PLACES = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "deepspeed/", "safetrain/ranks/")
+# A main thread anywhere inside one of these is waiting for a disk. An fsync uses no CPU time and counts no bytes.
+_STORAGE_PLACES = ("safetrain/training/durable.py", "/shutil.py", "/safetensors/")
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,12 @@ class Pulse:
     def __init__(self) -> None:
         self.phase = PREPARATION
         self.step: int | None = None
-        # A process that waits for a GPU spins, so inside a step its CPU time says nothing.
+        # A process that waits for a GPU spins, so its CPU time alone does not show that it is at work.
         self.spins_when_waiting = False
         self._count = self._ticks = self._busy = self._position = 0
         self._thread = threading.get_ident()
         self._usage = _usage()
+        self._instructions: list[tuple[int, int]] = []
 
     def enter(self, phase: str, step: int | None = None) -> None:
         self.phase, self.step = phase, step
@@ -69,15 +73,26 @@ class Pulse:
         self._position += 1
         self.tick()
 
+    @property
+    def position(self) -> int:
+        return self._position
+
+    def reach(self, position: int) -> None:
+        """Like `milestone`, for a rank that may have skipped some."""
+        self._position = position
+        self.tick()
+
     def tick(self) -> None:
         self._ticks += 1
 
     def beat(self) -> Beat:
         (then, cpu_then, bytes_then), self._usage = self._usage, _usage()
         now, cpu, moved = self._usage
-        spinning = self.spins_when_waiting and self.step is not None
+        frames = self._frames()
+        spinning = self.spins_when_waiting and self.step is not None and not self._has_advanced(frames)
         computing = not spinning and cpu - cpu_then > _BUSY_CPU_SHARE * (now - then)
-        self._busy += computing or moved - bytes_then > _BUSY_BYTES_A_SECOND * (now - then)
+        storing = any(_is_in(frame, _STORAGE_PLACES) for frame in frames)
+        self._busy += computing or storing or moved - bytes_then > _BUSY_BYTES_A_SECOND * (now - then)
         self._count += 1
         return Beat(
             self._count, self._ticks, self._busy, self._position, self.phase, self.step, os.getpid(), _machine()
@@ -85,9 +100,22 @@ class Pulse:
 
     def stack(self) -> tuple[str, bool]:
         """Where the main thread is, and whether it is waiting there for other ranks."""
-        frames = traceback.extract_stack(sys._current_frames()[self._thread])
-        waiting = any(place in Path(frames[-1].filename).as_posix() for place in _WAITING_PLACES)
-        return "".join(traceback.format_list(frames)), waiting
+        innermost = self._frames()[0]
+        return "".join(traceback.format_stack(innermost)), _is_in(innermost, _WAITING_PLACES)
+
+    def _frames(self) -> list[FrameType]:
+        """Returns the main thread's frames, innermost first."""
+        return [frame for frame, _ in traceback.walk_stack(sys._current_frames()[self._thread])]
+
+    def _has_advanced(self, frames: list[FrameType]) -> bool:
+        """Whether the main thread has run Python since the last heartbeat, as it does in generation and in metrics."""
+        before = self._instructions
+        self._instructions = [(id(frame), frame.f_lasti) for frame in frames]
+        return before != self._instructions and not _is_in(frames[0], _WAITING_PLACES)
+
+
+def _is_in(frame: FrameType, places: tuple[str, ...]) -> bool:
+    return any(place in Path(frame.f_code.co_filename).as_posix() for place in places)
 
 
 def describe_place(phase: str, step: int | None) -> str:

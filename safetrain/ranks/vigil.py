@@ -1,13 +1,15 @@
 """Telling from heartbeats that a rank has died or that the job has stalled."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from safetrain.ranks.pulse import HANDSHAKE, PREPARATION, Beat
 
+DEFAULT_STALL_SECONDS = 600.0
+DEFAULT_HANDSHAKE_SECONDS = 120.0
 # A rank that has not been heard from yet may still be importing torch from a slow disk.
-_START_UP_SECONDS = 120.0
-_HANDSHAKE_SECONDS = 120.0
+START_UP_SECONDS = 120.0
 # Once the data is prepared, work that computes and never ends is an endless loop. It gets this many times the limit.
 BUSY_ALLOWANCE = 10
 
@@ -20,6 +22,7 @@ class Vigil:
     whole: bool
     limit: float
     started: float
+    handshake_limit: float = math.inf
     beats: dict[int, Beat] = field(default_factory=dict)
     _heard: dict[int, float] = field(default_factory=dict)
     _ticked: float = 0.0
@@ -42,14 +45,14 @@ class Vigil:
     def stalled_for(self, now: float) -> float | None:
         """The limit that has been passed, if one has."""
         if len(self.beats) < len(self.ranks):
-            start_up = max(self.limit, _START_UP_SECONDS)
+            start_up = max(self.limit, START_UP_SECONDS)
             return start_up if now - self.started > start_up else None
         if now - min(self._heard.values()) > self.limit:
             return self.limit
         if not self.whole:
             return None
         if any(beat.phase == HANDSHAKE for beat in self.beats.values()):
-            limit = min(self.limit, _HANDSHAKE_SECONDS)
+            limit = min(self.limit, self.handshake_limit)
             return limit if now - self._ticked > limit else None
         if now - self._busy > self.limit:
             return self.limit

@@ -12,6 +12,7 @@ from torch.distributed import DistError
 
 from safetrain.findings import Finding
 from safetrain.ranks.blame import Testimony, blame, died, silent
+from safetrain.ranks.collectives import collectives_started
 from safetrain.ranks.ending import CRASHED, STOPPED, Ending, combine
 from safetrain.ranks.group import Group
 from safetrain.ranks.pulse import Beat
@@ -33,14 +34,18 @@ class Watchdog:
     kills the remaining ranks as soon as one exits.
     """
 
-    def __init__(self, group: Group, stall_seconds: float, conclude: Callable[[Ending], None]) -> None:
+    def __init__(
+        self, group: Group, stall_seconds: float, handshake_seconds: float, conclude: Callable[[Ending], None]
+    ) -> None:
         self._group, self._world, self._conclude = group, group.world, conclude
         world, first_local = group.world, group.world.rank - group.world.local_rank
         # Two ranks watch everyone, so that each is watched too. The rest watch their own machine.
         watched = (
             range(world.size) if world.rank < 2 else range(first_local, min(first_local + world.local_size, world.size))
         )
-        self._vigil = Vigil(list(watched), len(watched) == world.size, stall_seconds, time.monotonic())
+        self._vigil = Vigil(
+            list(watched), len(watched) == world.size, stall_seconds, time.monotonic(), handshake_seconds
+        )
         self._ending, self._speaking = threading.Lock(), threading.Lock()
         self._released, self._over = threading.Event(), threading.Event()
         self._store_deadline, self._has_spoken = float("inf"), False
@@ -125,7 +130,9 @@ class Watchdog:
         self._beat()
         self._vigil.hear(self._read_beats(self._vigil.ranks), time.monotonic())
         dead = self._vigil.dead()
-        group.post(f"answer/{self._world.rank}", asdict(Testimony(stack, waiting, dead, stalled_for)))
+        group.post(
+            f"answer/{self._world.rank}", asdict(Testimony(stack, waiting, dead, stalled_for, collectives_started()))
+        )
         group.post("failed", True)
         group.wait([f"answer/{rank}" for rank in everyone if rank not in dead], _ROLL_CALL_SECONDS)
         group.wait([f"ending/{rank}" for rank in everyone], _STRAGGLER_SECONDS)

@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from safetrain.ranks import slurm
+
 # Set by `nproc=N`, whose ranks meet in a file and so open no rendezvous port.
 STORE_FILE = "SAFETRAIN_STORE_FILE"
 LAUNCHER_PID = "SAFETRAIN_LAUNCHER_PID"
@@ -10,6 +12,8 @@ LAUNCHER_PID = "SAFETRAIN_LAUNCHER_PID"
 REPORT_FILE = "SAFETRAIN_REPORT_FILE"
 # Set by a sweep for the process that runs one trial.
 TRIAL = "SAFETRAIN_TRIAL"
+# Set along with torch's variables in a rank that is a task of `srun`.
+_SLURM_TASK = "SAFETRAIN_SLURM_TASK"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     launched: bool = False
+    is_slurm_task: bool = False
 
     @property
     def is_main(self) -> bool:
@@ -26,8 +31,13 @@ class World:
 
     @classmethod
     def from_environment(cls) -> "World":
+        """Under `srun` it first sets torch's variables, which torch, accelerate and DeepSpeed read too."""
+        if "RANK" not in os.environ and slurm.is_one_of_several_tasks(os.environ):
+            os.environ.update(slurm.torch_variables(os.environ) | {_SLURM_TASK: "1"})
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return cls()
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or local_rank + 1)
-        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), local_rank, local_size, launched=True)
+        rank = int(os.environ["RANK"])
+        size = int(os.environ["WORLD_SIZE"])
+        return cls(rank, size, local_rank, local_size, launched=True, is_slurm_task=_SLURM_TASK in os.environ)

@@ -1,5 +1,6 @@
 """One short function for each command."""
 
+import sys
 import time
 from collections.abc import Sequence
 
@@ -8,13 +9,14 @@ import torch
 
 from safetrain.checks.bad_rows import count_rows
 from safetrain.config.schema import Config
-from safetrain.findings import Report
+from safetrain.findings import Report, SafetrainError
 from safetrain.findings.text import counted, format_metrics
 from safetrain.models.randomness import random_state_kept
+from safetrain.ranks.ending import STOPPED
 from safetrain.run.predictions import kept_columns, output_path, predictions, write_predictions
 from safetrain.run.progress import counting_rows
 from safetrain.run.quiet import libraries_restored, quieten_libraries
-from safetrain.run.readiness import claim_folder, dry_run, get_ready, get_rows
+from safetrain.run.readiness import claim_folder, dry_run, get_ready, get_rows, verified_engine
 from safetrain.run.session import Session
 from safetrain.run.training import check_disk, train
 from safetrain.training.evaluation import evaluate, infer, rows_to_score
@@ -22,7 +24,12 @@ from safetrain.training.evaluation import evaluate, infer, rows_to_score
 
 def execute(command: str, config: Config, argv: Sequence[str], started: float) -> int:
     """Run a command on this rank, and return the exit status that all ranks share."""
-    return _execute(Session(command, config, argv, started))
+    try:
+        session = Session(command, config, argv, started)
+    except SafetrainError as error:  # The ranks have not met, so each speaks for itself.
+        print(error, file=sys.stderr)
+        return STOPPED
+    return _execute(session)
 
 
 def execute_for_report(command: str, config: Config, argv: Sequence[str]) -> Report:
@@ -61,7 +68,8 @@ def assess(session: Session) -> None:
     ready = get_ready(session)
     claim_folder(session, ready.prepared)
     session.group.pulse.enter("evaluation")
-    engine, indices = ready.new_engine(), rows_to_score(ready.job, "test")
+    engine = verified_engine(session, ready)
+    indices = rows_to_score(ready.job, "test")
     with counting_rows(session, len(indices)) as advance:
         session.report.metrics["test"] = metrics = evaluate(ready.job, engine, "test", indices, advance)
     engine.close()

@@ -12,6 +12,7 @@ from safetrain.findings import refusal
 from safetrain.findings.text import describe_error
 from safetrain.models.export import export, export_encoding, needs_frozen_weights
 from safetrain.models.hub import load_config
+from safetrain.models.memory import is_out_of_memory
 from safetrain.models.weights import instantiate
 from safetrain.run.session import Session
 from safetrain.strategies.base import Engine
@@ -19,7 +20,7 @@ from safetrain.tasks.batch import Batch
 from safetrain.training.checkpoint import is_spoilt
 from safetrain.training.job import Job
 
-# The export runs on the CPU in fp32. Its outputs may differ by the first figure, and by the second times their size.
+# The export runs on the CPU. Its outputs may differ by the first figure, and by the second times their size.
 _TOLERANCES = {"same": (1e-5, 1e-3), "another device": (1e-3, 2e-2), "half precision": (5e-2, 0.15)}
 _KEPT = "the last checkpoint holds the trained weights; please report this"
 
@@ -41,7 +42,7 @@ def save_model(session: Session, job: Job, engine: Engine, name: str | None) -> 
             export_encoding(task.spec, task.recipe(), staged)
             del state
             if expected is not None:
-                _read_back(job, staged, batch, expected)
+                _read_back(job, staged, batch, expected, engine.weight_dtype)
     # The others wait here, with no time-out, and not in their next collective.
     session.group.exchange("saved")
 
@@ -53,17 +54,21 @@ def _scores(model: Any, inputs: Mapping[str, Any]) -> Tensor:
     return scores.float().cpu().nan_to_num(0, 0, 0)
 
 
-def _read_back(job: Job, folder: Path, batch: Batch, expected: Tensor) -> None:
+def _read_back(job: Job, folder: Path, batch: Batch, expected: Tensor, dtype: torch.dtype | None) -> None:
+    """Loads the export as a user would, with its weights rounded to `dtype` if the engine's were."""
     spec, config = job.task.spec, job.config
     settings = spec.settings.model_copy(
         update={"name": str(folder), "pretrained": True, "config": {}, "revision": None, "attention": None}
     )
     try:
         saved = replace(spec, settings=settings, config=load_config(settings), resized_from=None)
+        model = instantiate(saved, job.task.head, dtype or torch.float32)[0].eval()
         with torch.no_grad():
-            found = _scores(instantiate(saved, job.task.head, torch.float32)[0].eval(), job.task.model_inputs(batch))
+            found = _scores(model, job.task.model_inputs(batch.cast(dtype)))
         difference = float((found - expected).square().mean().sqrt())
     except Exception as error:  # Whatever a user's own loading would meet.
+        if is_out_of_memory(error):
+            raise
         raise refusal(
             "export-mismatch", "the exported model cannot be loaded and run", _KEPT, describe_error(error)
         ) from error

@@ -9,11 +9,11 @@ import torch
 from safetrain.findings import Finding, SafetrainError
 from safetrain.findings.codes import INVALID_CONFIG
 from safetrain.findings.text import describe_error
+from safetrain.models.memory import is_out_of_main_memory, is_out_of_memory
 from safetrain.ranks.blame import NETWORK_ADVICE
 from safetrain.ranks.ending import CRASHED, SIGNALLED, STOPPED, WRONG_COMMAND, Ending
 from safetrain.ranks.pulse import DRY_RUN, HANDSHAKE, Pulse, describe_place
 from safetrain.ranks.signals import Signalled
-from safetrain.training.memory import is_out_of_memory
 
 # safetensors raises an error of its own.
 _DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
@@ -40,7 +40,8 @@ def ending_of(error: BaseException, pulse: Pulse, several_ranks: bool, less_memo
             trace,
         )
     if is_out_of_memory(error):
-        return Ending(STOPPED, (Finding("out-of-memory", "error", f"{place} ran out of memory", less_memory),), trace)
+        message = f"{place} ran out of {'main memory' if is_out_of_main_memory(error) else 'memory'}"
+        return Ending(STOPPED, (Finding("out-of-memory", "error", message, less_memory),), trace)
     status, code, fix = CRASHED, "rank-failed", "see the traceback in report.json"
     if pulse.phase == HANDSHAKE:
         status, code, fix = STOPPED, "collective-failed", NETWORK_ADVICE

@@ -1,6 +1,7 @@
 """The lines that end a command: how it went, where to look, and how to go on."""
 
 import os
+import re
 import shlex
 import signal
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from safetrain.findings import Finding
 from safetrain.findings.text import counted
 from safetrain.ranks.ending import SIGNALLED
 from safetrain.ranks.world import LAUNCHER_PID, TRIAL, World
+
+_BUDGET = "train.micro_batch_tokens"
 
 
 def already_finished(folder: Path) -> str:
@@ -27,11 +30,20 @@ def refused(causes: Sequence[Finding], trains: bool) -> str:
     return f"refused{' before step 1' * trains} for {counted(len(causes), 'finding')}; {more}"
 
 
-def how_to_resume(argv: Sequence[str], folder: Path, world: World) -> str:
+def how_to_resume(argv: Sequence[str], folder: Path, world: World, findings: Sequence[Finding]) -> str:
     if TRIAL in os.environ:
         words = ["--config-dir", str(folder), "--config-name", "config", "resume=auto"]
     else:
         words = [each for each in argv if not each.lstrip("+").startswith(("resume=", "output_dir=", "--local"))]
         words.append(f"output_dir={folder}")
+    if budgets := _smaller_budgets(findings):
+        words = [each for each in words if not each.lstrip("+").startswith(f"{_BUDGET}=")]
+        words.append(f"{_BUDGET}={min(budgets)}")
     by_another = world.launched and LAUNCHER_PID not in os.environ
     return f"to resume{', under the same launcher or another' * by_another}: {shlex.join(['safetrain', *words])}"
+
+
+def _smaller_budgets(findings: Sequence[Finding]) -> list[int]:
+    """Returns the token budgets that ranks have asked for after running out of memory."""
+    fixes = [each.fix for each in findings if (each.code, each.severity) == ("out-of-memory", "error")]
+    return [int(match[1]) for fix in fixes if (match := re.match(rf"{_BUDGET}=(\d+)", fix))]

@@ -13,6 +13,7 @@ from safetrain.checks.weights import bf16_in_fp16
 from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import listed
+from safetrain.models.memory import release_memory
 from safetrain.models.own_code import own_collator
 from safetrain.models.weights import Built, build_model
 from safetrain.ranks.pulse import DRY_RUN, PREPARATION
@@ -24,15 +25,14 @@ from safetrain.run.session import Session
 from safetrain.run.summary import describe_data, describe_training
 from safetrain.strategies.base import Engine
 from safetrain.strategies.choose import engine_class, layer_drop, strategy_name
-from safetrain.strategies.hardware import Hardware, choose_hardware
+from safetrain.strategies.hardware import Hardware, choose_hardware, unused_gpus
 from safetrain.training import fast_paths
 from safetrain.training.checkpoint import whole_tensors
 from safetrain.training.dry_run import rehearse, rehearse_on_twin
 from safetrain.training.fast_paths import FastPaths
 from safetrain.training.job import Job
-from safetrain.training.memory import release_memory
 from safetrain.training.optimizer import optimizer_factory, peak_lr
-from safetrain.training.trial import choose_fast_paths
+from safetrain.training.verification import Verifier
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -46,7 +46,6 @@ class Ready:
     hardware: Hardware
     built: Built | None
     candidates: FastPaths = field(default_factory=FastPaths)
-    has_tried: bool = False
 
     def new_engine(self, weights: Weights = ()) -> Engine:
         """Each engine gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
@@ -56,8 +55,7 @@ class Ready:
         for name, tensor in weights:
             state[name].copy_(tensor)
         del state
-        if task.purpose == "train":
-            self.candidates = fast_paths.install(model, task, config)
+        self.candidates = fast_paths.install(model, task, config)
         return engine_class(config.strategy.name)(model, optimizer_factory(config.train), self.hardware, config)
 
 
@@ -129,10 +127,14 @@ def _untrained(built: Built) -> list[Finding]:
 def _settle_layout(session: Session) -> Hardware:
     """Devices and strategy come first, so that a fault in them does not wait for the data to be tokenised."""
     with session.together() as found:
+        asked = session.config.device
         hardware = choose_hardware(session.config, session.world)
         session.config = _resolved(session.config, hardware)
         kind = engine_class(session.config.strategy.name)
         found += kind.vet(session.config, hardware)
+        found += unused_gpus(asked, hardware)
+    session.device_count = hardware.device_count
+    session.report.devices = session.group.exchange(str(hardware.device))
     if session.world.size > 1:
         ranks_check.compare_commands(session)
         seconds = ranks_check.time_collective(session, hardware)
@@ -171,7 +173,7 @@ def dry_run(session: Session, ready: Ready) -> None:
     with session.together():
         if ready.prepared.twin is not None:
             rehearse_on_twin(job, ready.prepared.twin)
-    engine = tried_engine(session, ready)
+    engine = verified_engine(session, ready)
     findings = rehearse(job, engine)
     for _ in whole_tensors(engine) if engine.shards_state and job.config.checkpoint.keep else ():
         session.group.pulse.tick()
@@ -185,24 +187,31 @@ def dry_run(session: Session, ready: Ready) -> None:
     session.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])
 
 
-def tried_engine(session: Session, ready: Ready, weights: Callable[[], Weights] = tuple) -> Engine:
-    """A new engine. The first is the one on which the fast paths are tried: in the dry run, or else before step 1."""
-    job, engine = ready.job, ready.new_engine(weights())
-    if ready.has_tried:
-        return engine
-    job.fast, findings = choose_fast_paths(job, engine, ready.candidates)
-    ready.has_tried, session.largest_batch = True, job.largest_micro_batch // len(ready.hardware.replicas)
+def verified_engine(session: Session, ready: Ready, weights: Callable[[], Weights] = tuple) -> Engine:
+    """Builds an engine, and verifies the fast paths on it."""
+    job = ready.job
+    verifier = Verifier(job, lambda: ready.new_engine(weights()))
+    job.fast, findings = verifier.choose(ready.candidates)
+    if job.task.purpose == "train":
+        session.largest_batch = job.largest_micro_batch // len(ready.hardware.replicas)
     with session.together() as found:
         found += findings
     if names := [text for name, text in fast_paths.DESCRIPTIONS.items() if getattr(job.fast, name)]:
         session.summarise([("fast paths", ", ".join(names))])
-    if engine.in_lockstep and job.fast != ready.candidates:
-        # A forward pass that raised an error has left a sharded engine half way through it.
-        engine.close()
-        del engine
-        release_memory()
+    return verifier.engine
+
+
+def training_engine(session: Session, ready: Ready, weights: Callable[[], Weights]) -> Engine:
+    """Builds the engine of the run itself. Without a dry run, the fast paths have yet to be verified."""
+    if session.config.checks.dry_run:
         return ready.new_engine(weights())
-    return engine
+    engine = verified_engine(session, ready, weights)
+    if not engine.in_lockstep or ready.candidates == FastPaths():
+        return engine
+    engine.close()
+    del engine
+    release_memory()
+    return ready.new_engine(weights())
 
 
 def claim_folder(session: Session, prepared: Prepared) -> None:

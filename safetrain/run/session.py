@@ -13,10 +13,12 @@ from safetrain.config.schema import Config
 from safetrain.data.locate import locate_for
 from safetrain.findings import Finding, Report
 from safetrain.findings.report import FORMAT, DryRun, Status
+from safetrain.models.memory import is_out_of_main_memory
 from safetrain.ranks.ending import CRASHED, DONE, SIGNALLED, STOPPED, WRONG_COMMAND, Ending, agree
 from safetrain.ranks.group import Group
-from safetrain.ranks.pulse import DRY_RUN, describe_place
+from safetrain.ranks.pulse import DRY_RUN, PREPARATION, describe_place
 from safetrain.ranks.signals import Signalled, StopRequest, on_stop_signals
+from safetrain.ranks.vigil import DEFAULT_HANDSHAKE_SECONDS, DEFAULT_STALL_SECONDS
 from safetrain.ranks.watchdog import Watchdog
 from safetrain.ranks.world import REPORT_FILE, World
 from safetrain.run import last_words
@@ -24,9 +26,8 @@ from safetrain.run.failures import ending_of
 from safetrain.run.folder import FINISHED, RunFolder, check_usable, run_folder_path
 from safetrain.run.terminal import Terminal
 from safetrain.tasks.base import Purpose
-from safetrain.training.memory import less_memory
+from safetrain.training.memory import PassTooLargeError, less_main_memory, less_memory
 
-_AUTO_STALL_SECONDS = 600.0
 _PATIENCE_SECONDS = 5.0
 _STACK_LINES_SHOWN = 12
 
@@ -48,14 +49,16 @@ class Session:
         # What a finished command says last.
         self.outcome = ""
         self.stall_seconds = (
-            _AUTO_STALL_SECONDS if config.checks.stall_seconds == "auto" else config.checks.stall_seconds
+            DEFAULT_STALL_SECONDS if config.checks.stall_seconds == "auto" else config.checks.stall_seconds
         )
         self.world = World.from_environment()
-        self.group = Group(self.world)
+        self.group = Group(self.world, self.stall_seconds)
         self.report = Report(dry_runs=["not run"] * self.world.size)
         self.terminal = Terminal()
         self._folder: RunFolder | None = None
+        # For the advice to give if memory runs out.
         self.largest_batch = 0
+        self.device_count = self.world.size
         self.has_stepped = False
         self.stop = StopRequest(self.world.launched)
         self.saved_step: int | None = None
@@ -66,7 +69,9 @@ class Session:
         self.on_conclusion = ExitStack()
 
     def execute(self, command: Callable[["Session"], None]) -> int:
-        watchdog = Watchdog(self.group, self.stall_seconds, self._conclude)
+        is_auto = self.config.checks.stall_seconds == "auto"
+        handshake_seconds = DEFAULT_HANDSHAKE_SECONDS if is_auto else self.stall_seconds
+        watchdog = Watchdog(self.group, self.stall_seconds, handshake_seconds, self._conclude)
         with on_stop_signals(self.stop), ExitStack() as cleanup:
             cleanup.callback(lambda: self._folder.unlock() if self._folder else None)
             try:
@@ -148,7 +153,14 @@ class Session:
         self.config = self.config.updated({"output_dir": str(path)})
 
     def _ending_of(self, error: BaseException) -> Ending:
-        return ending_of(error, self.group.pulse, self.world.size > 1, less_memory(self.config, self.largest_batch))
+        return ending_of(error, self.group.pulse, self.world.size > 1, self._memory_advice(error))
+
+    def _memory_advice(self, error: BaseException) -> str:
+        if isinstance(error, PassTooLargeError):
+            return less_memory(self.config, error.tokens, self.device_count)
+        if is_out_of_main_memory(error) and (self.config.device != "cpu" or self.group.pulse.phase == PREPARATION):
+            return less_main_memory(self.world.local_size)
+        return less_memory(self.config, self.largest_batch, self.device_count)
 
     def _conclude(self, ending: Ending) -> None:
         self.on_conclusion.close()
@@ -214,4 +226,4 @@ class Session:
         else:
             self.terminal.complain(f"failed in {describe_place(pulse.phase, pulse.step)}; {where}")
         if report.status in ("interrupted", "failed") and self.command == "train" and self.folder.holds_run:
-            self.terminal.complain(last_words.how_to_resume(self._argv, self.folder.path, self.world))
+            self.terminal.complain(last_words.how_to_resume(self._argv, self.folder.path, self.world, report.findings))

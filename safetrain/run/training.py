@@ -6,20 +6,20 @@ from pathlib import Path
 from safetrain.config.keys import flattened
 from safetrain.findings import Report
 from safetrain.findings.text import counted, format_metrics
+from safetrain.models.memory import release_memory
 from safetrain.ranks.pulse import TRAINING
 from safetrain.run.card import model_card
 from safetrain.run.delivery import save_model
 from safetrain.run.disk import disk_space, trained_parameters
 from safetrain.run.journal import Journal, Silence
 from safetrain.run.progress import ProgressDisplay
-from safetrain.run.readiness import Ready, claim_folder, dry_run, get_ready, tried_engine
+from safetrain.run.readiness import Ready, claim_folder, dry_run, get_ready, training_engine
 from safetrain.run.resume import Start, facts_of, find_start
 from safetrain.run.session import Session
 from safetrain.run.trackers import Trackers
 from safetrain.training.best import Best
 from safetrain.training.checkpoint import Saver, checkpoint_bytes, restore
 from safetrain.training.loop import Loop, Observer, Paused
-from safetrain.training.memory import release_memory
 
 
 def train(session: Session) -> None:
@@ -62,7 +62,7 @@ def _begin(session: Session, ready: Ready, start: Start, saver: Saver) -> Loop:
     job, group, folder, checkpoint = ready.job, session.group, session.folder, start.checkpoint
     group.pulse.enter(TRAINING)
     weights = checkpoint.tensors("weights") if checkpoint else {}
-    engine = tried_engine(session, ready, lambda: group.share(weights, ready.hardware.device))
+    engine = training_engine(session, ready, lambda: group.share(weights, ready.hardware.device))
     best = restore(job, engine, start.state, checkpoint) if start.state else Best()
     is_own = checkpoint is not None and checkpoint.path.resolve().parent == folder.checkpoints.resolve()
     if checkpoint is not None:

@@ -2,6 +2,7 @@
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import patch_environment
 
 from safetrain.findings import refusal
 from safetrain.strategies.hardware import Hardware
@@ -10,23 +11,23 @@ from safetrain.strategies.hardware import Hardware
 def new_accelerator(hardware: Hardware) -> Accelerator:
     """The process group must be open already, if there is to be one."""
     _forget_earlier_state()
-    accelerator = Accelerator(
-        # Without this, ranks on the CPU each see one process and train unsynchronised, with no warning.
-        cpu=hardware.device.type == "cpu",
-        mixed_precision="no" if hardware.precision == "fp32" else hardware.precision,
-        kwargs_handlers=[
-            DistributedDataParallelKwargs(
-                # Which parameters a step uses can change from step to step, as with LayerDrop or routed experts.
-                find_unused_parameters=True,
-                # Each rank keeps the statistics of its own batches, until it scores.
-                broadcast_buffers=False,
-                gradient_as_bucket_view=True,
-            )
-        ],
+    ddp_settings = DistributedDataParallelKwargs(
+        # Which parameters a step uses can change from step to step, as with LayerDrop or routed experts.
+        find_unused_parameters=True,
+        # Each rank keeps the statistics of its own batches, until it scores.
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
     )
-    accelerator.gradient_accumulation_steps = (
-        1  # The environment can override the argument; the step weights its own loss.
-    )
+    # accelerate takes the local rank for the GPU's index, which it is not where Slurm shows each task one GPU.
+    place = {"LOCAL_RANK": hardware.device_index} if hardware.world.launched else {}
+    with patch_environment(**place):
+        accelerator = Accelerator(
+            # Without this, ranks on the CPU each see one process and train unsynchronised, with no warning.
+            cpu=hardware.device.type == "cpu",
+            # Autocast and the loss scale are the same for DDP and FSDP, so they are applied outside the wrapper.
+            mixed_precision="no",
+            kwargs_handlers=[ddp_settings],
+        )
     running = (accelerator.num_processes, accelerator.device.type)
     if running != (hardware.world.size, hardware.device.type):
         message = (

@@ -1,8 +1,7 @@
 """What the step needs from a strategy."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,12 +12,13 @@ from torch import Tensor, nn
 from safetrain.config.schema import Config
 from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
+from safetrain.ranks.collectives import read
 from safetrain.strategies.hardware import Hardware
-from safetrain.tasks.batch import Batch
+from safetrain.tasks.batch import Batch, to_device
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 Terms = dict[str, Tensor]
-Totals = Mapping[str, float]
+Totals = Mapping[str, Tensor | float]
 ComputeTerms = Callable[[Any, Batch], Terms]
 
 
@@ -40,10 +40,22 @@ class Engine(ABC):
         """The largest of each over all ranks."""
         if self.hardware.world.size == 1:
             return list(numbers)
-        dist.all_reduce(
-            values := torch.tensor(numbers, dtype=torch.float64, device=self.hardware.device), dist.ReduceOp.MAX
-        )
-        return list(values.tolist())
+        values = self.vector(numbers)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return read(values)
+
+    def total(self, numbers: Sequence[Tensor | float]) -> Tensor:
+        """Sums each number over all ranks. The result stays on the device, and the host does not wait for it."""
+        values = self.vector(numbers)
+        if self.hardware.world.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def vector(self, numbers: Sequence[Tensor | float]) -> Tensor:
+        """Puts numbers from the host and from the device into one tensor on the device."""
+        device = self.hardware.device
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        return torch.stack([to_device(torch.as_tensor(each, dtype=dtype), device) for each in numbers])
 
     @classmethod
     def vet(cls, config: Config, hardware: Hardware) -> list[Finding]:
@@ -57,21 +69,37 @@ class Engine(ABC):
         Each term is divided by its total weight over the whole step, and gradients are summed over ranks.
         """
 
-    def exchange(self) -> None:  # noqa: B027
-        """After the last micro-batch, for a strategy that has not summed its gradients on the way."""
+    def abandon_step(self) -> None:
+        """Enters the collectives that the step's micro-batches would have, after one of them has raised.
 
-    def discard(self) -> None:
-        """Forget the gradients. Only a strategy that is not in lockstep can, in the middle of a step."""
+        The gradients are then worthless on every rank. A strategy that is in lockstep cannot do this.
+        """
+        raise NotImplementedError
+
+    def gradients(self) -> Iterator[Tensor | None]:
+        """Yields this rank's gradient of each trained parameter, still multiplied by the loss scale."""
+        return (parameter.grad for parameter in self.model.parameters() if parameter.requires_grad)
+
+    def zero_grad(self) -> None:
         self.model.zero_grad(set_to_none=True)
 
     @abstractmethod
-    def update(self, lr: float) -> float:
-        """Clip, step and clear. Returns the norm before clipping; if that is not finite, no weight has changed."""
+    def gradient_norm(self) -> Tensor:
+        """Computes the norm of the whole gradient, which the step reads together with its loss."""
+
+    @abstractmethod
+    def update(self, lr: float, norm: float) -> float:
+        """Clips, steps and clears. Returns the norm before clipping; if that is not finite, no weight has changed."""
 
     @property
     def loss_scale(self) -> float | None:
-        """Under fp16. While it is above 1, an infinite gradient is only the scale finding its level."""
+        """None unless the precision is fp16."""
         return None
+
+    @property
+    def may_retry_overflow(self) -> bool:
+        """Whether the loss scale is still falling, so that a step that overflowed may succeed when it is run again."""
+        return (self.loss_scale or 0) > 1
 
     @property
     def scaler_state(self) -> dict[str, float]:
@@ -105,6 +133,11 @@ class Engine(ABC):
 
     def placed(self, batch: Batch) -> Batch:
         return batch.to(self.hardware.device)
+
+    @property
+    def weight_dtype(self) -> torch.dtype | None:
+        """The half-precision type that the weights are cast to for a forward pass, if they are."""
+        return None
 
     def autocast(self) -> torch.autocast:
         hardware = self.hardware
@@ -150,12 +183,6 @@ class Engine(ABC):
         """A weight or buffer, with every rank's shard of it."""
         return part
 
-    def total(self, values: Tensor) -> Tensor:
-        """The sum over ranks."""
-        if self.hardware.world.size > 1:
-            dist.all_reduce(values := values.to(self.hardware.device))
-        return values
-
     def close(self) -> None:  # noqa: B027
         """Let go of the devices' memory, so that another engine can be built."""
 
@@ -166,7 +193,7 @@ def batch_norms(model: nn.Module) -> list[Any]:
 
 
 def share_of_loss(terms: Terms, totals: Totals) -> Tensor:
-    loss = torch.stack([term / (totals[name] or 1) for name, term in terms.items()]).sum()
+    loss = torch.stack([term / totals[name] for name, term in terms.items()]).sum()
     # Times one, or NaN: a loss that is not finite then spoils the gradient too, and every strategy refuses the update.
     return loss * (loss.detach() * 0 + 1)
 
@@ -174,16 +201,3 @@ def share_of_loss(terms: Terms, totals: Totals) -> Tensor:
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr
-
-
-def norm_of(gradients: list[Tensor]) -> Tensor:
-    if gradients and gradients[0].device.type == "cpu":
-        # torch's norm uses one core there, and loses digits on a tensor as large as a word table.
-        return torch.stack([torch.dot(flat := each.reshape(-1), flat).double() for each in gradients]).sum().sqrt()
-    return nn.utils.get_total_norm(gradients)
-
-
-def clip(gradients: list[Tensor], norm: float, limit: float, scale: float = 1.0) -> None:
-    """A limit of 0 is none. The gradients are also divided by the loss `scale`."""
-    if gradients and (factor := min((limit or math.inf) / (norm + 1e-6), 1.0) / scale) != 1:
-        torch._foreach_mul_(gradients, factor)  # One kernel for all, as torch's own clipping does.

@@ -1,105 +1,89 @@
 """A whole model on each rank: one process, or DistributedDataParallel."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import nullcontext
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from safetrain.config.schema import Config
 from safetrain.models.hub import HfModel
 from safetrain.strategies.accelerator import new_accelerator
-from safetrain.strategies.base import (
-    ComputeTerms,
-    Engine,
-    MakeOptimizer,
-    Terms,
-    Totals,
-    clip,
-    norm_of,
-    set_lr,
-    share_of_loss,
-)
+from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Terms, Totals, share_of_loss
+from safetrain.strategies.buckets import BucketGradients
 from safetrain.strategies.hardware import Hardware
+from safetrain.strategies.native import NativeEngine
 from safetrain.strategies.tables import average_gradient, lookup_tables
 from safetrain.tasks.batch import Batch
 
 
-class _Exchange(nn.Module):
-    """What DDP wraps. A backward pass through it has DDP sum whatever gradients the model has gathered.
+class _ModelWithLoss(nn.Module):
+    """The model, with the loss as its only output.
 
-    So no micro-batch is a collective: ranks may run unequal numbers of them, and one that runs out of memory in the
-    middle of a backward pass can still meet the others. The price is that the sum does not overlap the backward pass.
+    DDP copies every output, and looks for unused parameters from all of them. Logits are too large to copy.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.anchor = model, nn.Parameter(torch.zeros(1))
+        self.model = model
 
-    def forward(self) -> Tensor:
-        return self.anchor.sum() * 0
+    def forward(self, compute_loss: Callable[[nn.Module], Tensor]) -> Tensor:
+        return compute_loss(self.model)
 
 
-class Ddp(Engine):
+class Ddp(NativeEngine):
+    """Gradients are all-reduced during the last micro-batch's backward pass.
+
+    The micro-batches before it enter no collective, so ranks may run unequal numbers of them.
+    """
+
     def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
         super().__init__(model, make_optimizer, hardware, config)
         self._accelerator = new_accelerator(hardware)
+        model.to(hardware.device)
+        distributed = hardware.world.size > 1
         # Between GPUs, finding the touched rows would cost a wait for the device, and sending all of them little.
-        self._tables = lookup_tables(model) if hardware.world.size > 1 and hardware.device.type == "cpu" else []
-        apart = set(self._tables)
-        rest = nn.ParameterList(each for each in model.parameters() if each not in apart) if apart else model
-        self._exchange = self._accelerator.prepare_model(_Exchange(rest))
+        self._tables = lookup_tables(model) if distributed and hardware.device.type == "cpu" else []
         for table in self._tables:
-            dist.broadcast(table.data, 0)  # As DDP does for the rest.
+            table.requires_grad_(False)  # DDP leaves out what is frozen when it is built.
+        self._reduced = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._buckets = BucketGradients(self._reduced) if distributed else None
+        self._wrapped = self._accelerator.prepare_model(_ModelWithLoss(model))
+        if self._buckets:
+            self._buckets.adopt_views()
+        for table in self._tables:
+            table.requires_grad_(True)
         self.optimizer = make_optimizer(model.parameters())
-        self._scaler = self._accelerator.scaler
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Totals, last: bool) -> Tensor:
-        loss = share_of_loss(self._terms(compute, batch), totals)
-        # DDP averages gradients over the ranks, and the step wants their sum.
-        self._accelerator.backward(loss * self.hardware.world.size)
+        with nullcontext() if last else self._accelerator.no_sync(self._wrapped):
+            loss: Tensor = self._wrapped(lambda model: share_of_loss(self._terms(model, compute, batch), totals))
+            with self._buckets.reducing(loss) if self._buckets and last else nullcontext():
+                self._backward(loss)
+        if last:
+            self._reduce_tables()
         return loss.detach()
 
-    def _terms(self, compute: ComputeTerms, batch: Batch) -> Terms:
+    def _terms(self, model: nn.Module, compute: ComputeTerms, batch: Batch) -> Terms:
         with self.autocast():
-            return compute(self.model, self.placed(batch))
+            return compute(model, self.placed(batch))
 
-    def exchange(self) -> None:
-        if self.hardware.world.size > 1:
-            self._exchange().backward()
+    def _reduce_tables(self) -> None:
         for table in self._tables:
             average_gradient(table)
 
-    def update(self, lr: float) -> float:
-        if self._scaler is not None:
-            self._scaler.unscale_(self.optimizer)
-        gradients = [parameter.grad for parameter in self._trained if parameter.grad is not None]
-        norm = float(norm_of(gradients))
-        if math.isfinite(norm):
-            clip(gradients, norm, self.config.train.max_grad_norm)
-            set_lr(self.optimizer, lr)
-            self.optimizer.step()
-        if self._scaler is not None:
-            # A norm can overflow where no single gradient has, and the scale must fall all the same.
-            self._scaler.update(None if math.isfinite(norm) else self._scaler.get_scale() / 2)
-        self.optimizer.zero_grad(set_to_none=True)
-        return norm
+    def abandon_step(self) -> None:
+        if self._buckets and not self._buckets.finish_reduction():
+            # This pass reaches every parameter, and needs no memory.
+            self._wrapped(lambda model: sum(parameter.sum() for parameter in self._reduced)).backward()
+        self._reduce_tables()
 
-    @property
-    def loss_scale(self) -> float | None:
-        return None if self._scaler is None else float(self._scaler.get_scale())
-
-    @property
-    def scaler_state(self) -> dict[str, float]:
-        state = {} if self._scaler is None else self._scaler.state_dict()
-        return {"scale": state["scale"], "good_steps": state["_growth_tracker"]} if state else {}
-
-    def restore_scaler(self, state: Mapping[str, float]) -> None:
-        given = {"scale": state["scale"], "_growth_tracker": int(state["good_steps"])}
-        self._scaler.load_state_dict(self._scaler.state_dict() | given)
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        if self._buckets:
+            self._buckets.zero()
 
     def close(self) -> None:
         self.optimizer.state.clear()
-        del self._exchange, self._accelerator
+        if self._buckets:
+            self._buckets.close()
+        del self._wrapped, self._accelerator

@@ -26,18 +26,19 @@ class Dp(Ddp):
             return []
         return [Finding("one-device", "note", "strategy=dp found fewer than two GPUs, so it runs on one device")]
 
-    def _terms(self, compute: ComputeTerms, batch: Batch) -> Terms:
+    def _terms(self, model: nn.Module, compute: ComputeTerms, batch: Batch) -> Terms:
         """Each replica returns sums, so parts with unequal numbers of rows or targets need no correction."""
         parts = batch.split(len(self.hardware.replicas))
-        if len(parts) == 1:
-            return super()._terms(compute, batch)
+        # The fast paths are verified in evaluation mode, on rows that have to share a pass.
+        if len(parts) == 1 or not model.training:
+            return super()._terms(model, compute, batch)
 
         def run(replica: nn.Module, part: Batch) -> Terms:
             with self.autocast():
                 return compute(replica, part)
 
         numbers = list(range(len(parts)))
-        calls: list[Any] = [partial(run, replica) for replica in replicate(self.model, numbers)]
+        calls: list[Any] = [partial(run, replica) for replica in replicate(model, numbers)]
         placed = [(part.to(device),) for part, device in zip(parts, self.hardware.replicas, strict=False)]
         results = nn.parallel.parallel_apply(calls, placed, devices=numbers)
         return {name: torch.stack([r[name].to(self.hardware.device) for r in results]).sum() for name in results[0]}

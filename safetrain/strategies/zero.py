@@ -4,7 +4,6 @@ import importlib.util
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -60,6 +59,9 @@ class Zero(Engine):
         self._engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
         for parameter in [parameter for parameter in self._unrounded if parameter.requires_grad]:
             self._set(parameter, self._unrounded.pop(parameter))
+        if self.loss_scale is not None:
+            # The step stops the run itself, and names the rows.
+            self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
         running = (self._engine.zero_optimization_stage(), self._engine.dp_world_size, self._engine.device.type)
         if running != (stage_of(config), hardware.world.size, hardware.device.type):
             message = "DeepSpeed runs stage {} on {} rank(s) of {}, which was not asked for".format(*running)
@@ -73,7 +75,20 @@ class Zero(Engine):
             self._engine.step()  # Between boundaries this only counts the micro-batch.
         return loss.detach()
 
-    def update(self, lr: float) -> float:
+    def gradients(self) -> Iterator[Tensor | None]:
+        """Gathers each gradient whole, one at a time."""
+        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        return map(self._deepspeed.utils.safe_get_full_grad, trained)
+
+    def zero_grad(self) -> None:
+        """Only a step clears DeepSpeed's gradients. This one changes no weight, but does change the optimizer."""
+        self.update(0.0, math.nan)
+
+    def gradient_norm(self) -> Tensor:
+        """DeepSpeed finds the norm inside its step, so only `update` can tell it."""
+        return torch.tensor(math.nan)
+
+    def update(self, lr: float, norm: float) -> float:
         set_lr(self.optimizer, lr)
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
@@ -81,6 +96,14 @@ class Zero(Engine):
     @property
     def loss_scale(self) -> float | None:
         return float(self._engine.optimizer.loss_scale) if self.hardware.precision == "fp16" else None
+
+    @property
+    def may_retry_overflow(self) -> bool:
+        """The user's config may fix the scale, or give it a floor."""
+        if self.loss_scale is None:
+            return False
+        scaler = self._engine.optimizer.loss_scaler
+        return bool(scaler.dynamic and scaler.cur_scale > max(scaler.min_scale, 1))
 
     @property
     def scaler_state(self) -> dict[str, float]:
@@ -146,10 +169,11 @@ class Zero(Engine):
         setter(parameter, value)
 
     def placed(self, batch: Batch) -> Batch:
-        """With no autocast, pixels and sounds must have the weights' type."""
-        inputs, dtype = dict(super().placed(batch).inputs), self.hardware.half_dtype
-        floats = [name for name, each in inputs.items() if dtype and each.is_floating_point() and name != "labels"]
-        return replace(batch, inputs=inputs | {name: inputs[name].to(dtype) for name in floats})
+        return super().placed(batch).cast(self.weight_dtype)
+
+    @property
+    def weight_dtype(self) -> torch.dtype | None:
+        return self.hardware.half_dtype
 
     def autocast(self) -> torch.autocast:
         """The weights themselves are in half precision."""
@@ -173,10 +197,9 @@ class Zero(Engine):
 
 
 def _deepspeed(hardware: Hardware) -> Any:
-    world = hardware.world
     # DeepSpeed picks its device when it is imported, and reads its place from the environment even when alone.
     os.environ["DS_ACCELERATOR"] = hardware.device.type
-    os.environ["LOCAL_RANK"] = str(world.local_rank)
+    os.environ["LOCAL_RANK"] = str(hardware.device_index)
     import deepspeed
 
     # On the CPU it would compile a shared-memory backend for over a minute, and training never uses it.

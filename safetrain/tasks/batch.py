@@ -1,5 +1,6 @@
 """Rows padded into tensors."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,8 +42,15 @@ class Batch:
         return int(self.row_tokens.sum())
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {name: each.to(device, non_blocking=True) for name, each in self.inputs.items()}
+        moved = {name: to_device(each, device) for name, each in self.inputs.items()}
         return replace(self, inputs=moved, kept=self.host)
+
+    def cast(self, dtype: torch.dtype | None) -> "Batch":
+        """Gives pixels and audio the type of the weights, for a forward pass without autocast."""
+        if dtype is None:
+            return self
+        floats = {name: each for name, each in self.inputs.items() if each.is_floating_point() and name != "labels"}
+        return replace(self, inputs={**self.inputs, **{name: each.to(dtype) for name, each in floats.items()}})
 
     def pinned(self) -> "Batch":
         return replace(self, inputs={name: each.pin_memory() for name, each in self.inputs.items()})
@@ -53,14 +61,35 @@ class Batch:
         return Batch(inputs, self.indices[rows], weights, self.row_tokens[rows])
 
     def split(self, most: int) -> list["Batch"]:
-        """At most that many parts, none of them empty."""
-        parts = np.array_split(np.arange(len(self.indices)), max(min(most, len(self.indices)), 1))
-        return [self] if len(parts) == 1 else [self.part(rows) for rows in parts]
+        """Splits the rows into at most that many parts with about equally many tokens, none of them empty."""
+        count = min(most, len(self.indices))
+        if count <= 1:
+            return [self]
+        order = np.argsort(-self.row_tokens, kind="stable")
+        owners = balanced_owners(self.row_tokens[order].clip(min=1), count)
+        return [self.part(order[owners == nth]) for nth in range(count)]
 
     def as_filler(self) -> "Batch":
         """The same work at weight zero, for a rank that has no rows and must still enter the collectives."""
         weights = {name: each * 0 for name, each in self.row_weights.items()}
         return Batch(self.inputs, self.indices[:0], weights, self.row_tokens * 0)
+
+
+def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """Copies to a CUDA device without waiting for it. MPS would read such a copy's source after it had been freed."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def balanced_owners(sizes: Ints, count: int) -> Ints:
+    """Gives each row, from the longest, to the one of `count` owners that has the fewest tokens so far."""
+    owners = np.zeros(len(sizes), np.int64)
+    loads = [(0, owner) for owner in range(count)]
+    for nth, size in enumerate(sizes.tolist() if count > 1 else ()):
+        load, owner = loads[0]
+        owners[nth] = owner
+        heapq.heapreplace(loads, (load + size, owner))
+    return owners
 
 
 def pad(rows: Sequence[Encoded], pad_token_id: int, on_left: bool = False) -> dict[str, NDArray[Any]]:

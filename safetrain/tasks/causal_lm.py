@@ -245,8 +245,7 @@ class CausalLM(Task):
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         if self.labelled:
             sums, output = self.forward(model, batch)
-            labels = batch.inputs["labels"][:, 1:]
-            return Scored(sums, token_hits(output.logits[:, : labels.shape[1]], labels))
+            return Scored(sums, token_hits(output, batch.inputs["labels"][:, 1:]))
         width, settings = batch.inputs["input_ids"].shape[1], self.config.generate
         room = max(min(int(settings.max_new_tokens), (self._limit or 2**31) - width), 1)
         options = {"max_new_tokens": room, "num_beams": settings.num_beams, "do_sample": False}

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,7 +19,7 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.tasks.base import Answer, Outputs, Scored, only
-from safetrain.tasks.batch import IGNORED, Batch
+from safetrain.tasks.batch import IGNORED, Batch, to_device
 from safetrain.tasks.class_checks import stray_labels, suspicious_classes
 from safetrain.tasks.classes import find_classes, set_classes
 from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
@@ -91,7 +90,8 @@ class Classification(Labelled):
         labels = inputs.pop("labels")
         output = model(**inputs)
         losses = F.cross_entropy(output.logits.float(), labels, reduction="none")
-        return {"labels": (losses * torch.from_numpy(batch.row_weights["labels"]).to(losses)).sum()}, output
+        weights = to_device(batch.row_weights["labels"].astype(np.float32), losses.device)
+        return {"labels": (losses * weights).sum()}, output
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)

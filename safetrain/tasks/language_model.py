@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -25,9 +26,23 @@ _GENERATION_SLACK = 1.25
 _USUAL_NEW_TOKENS = 256
 
 
-def token_hits(logits: Tensor, labels: Tensor) -> list[tuple[int, int]]:
+@dataclass(frozen=True)
+class TokenScores:
+    """Stands in for a model's output when its logits are not kept.
+
+    Outside training, `best_tokens` has the likeliest token at each position that has a target.
+    """
+
+    loss: Tensor
+    best_tokens: Tensor | None
+
+
+def token_hits(output: Any, labels: Tensor) -> list[tuple[int, int]]:
     """For each row, how many of its targets were the top prediction, and how many it has."""
-    hits, targets = (logits.argmax(-1) == labels).sum(1), (labels >= 0).sum(1)
+    best = output.best_tokens if isinstance(output, TokenScores) else output.logits.argmax(-1)
+    assert best is not None
+    hits = (best[:, : labels.shape[1]] == labels).sum(1)
+    targets = (labels >= 0).sum(1)
     return list(zip(hits.tolist(), targets.tolist(), strict=True))
 
 

@@ -115,7 +115,7 @@ class MaskedLM(Task):
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
         if self.labelled:
-            return Scored(sums, token_hits(output.logits, batch.inputs["labels"]))
+            return Scored(sums, token_hits(output, batch.inputs["labels"]))
         hidden = zip(output.logits, batch.inputs["input_ids"].eq(self.mask_id or 0), strict=True)
         best = [logits[masks].float().softmax(-1).max(-1) for logits, masks in hidden]
         return Scored(sums, [(each.indices.tolist(), each.values.tolist()) for each in best])

@@ -157,9 +157,10 @@ class QuestionAnswering(Task):
         logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
         logits = logits.masked_fill(batch.inputs["attention_mask"][..., None] == 0, torch.finfo(logits.dtype).min)
         share = float(any(batch.weights.values())) / 2
-        return {
-            name: F.cross_entropy(logits, batch.inputs[name], reduction="sum") * share for name in batch.weights
-        }, logits
+        # Starts and ends are rows of their own, since CUDA's loss over a third dimension is not deterministic.
+        rows = logits.transpose(1, 2).flatten(0, 1)
+        sums = {name: F.cross_entropy(rows, batch.inputs[name].flatten(), reduction="sum") for name in batch.weights}
+        return {name: total * share for name, total in sums.items()}, logits
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, logits = self.forward(model, batch)

@@ -100,7 +100,7 @@ class Seq2Seq(Task):
         hits = [(0, 0)] * len(batch.row_tokens)
         if self.labelled:
             sums, output = self.forward(model, batch)
-            hits = token_hits(output.logits, batch.inputs["labels"])
+            hits = token_hits(output, batch.inputs["labels"])
             del output
         written: list[Any] = [None] * len(hits)
         if (tokenizer := self.spec.tokenizer) is not None or not self.labelled:

@@ -44,10 +44,12 @@ class Saver:
     _took: float | None = None
     _clock: float = field(default_factory=time.monotonic)
 
-    @property
-    def seconds(self) -> float:
-        """How long a save may take."""
-        return self.size / _ASSUMED_BYTES_A_SECOND if self._took is None else self._took
+    def seconds_to_reserve(self, step: int) -> float:
+        """Returns how long a save may take. Until one has been timed, that is a guess for a slow disk."""
+        if self._took is not None:
+            return self._took
+        has_unsaved_steps = self.job.config.checkpoint.keep and step != self.step
+        return self.size / _ASSUMED_BYTES_A_SECOND if has_unsaved_steps else 0
 
     def is_due(self, step: int) -> bool:
         if (every := self.job.config.checkpoint.every) != "auto":

@@ -8,7 +8,7 @@ from safetrain.findings.finding import MAX_EXAMPLES
 from safetrain.models.twin import Twin
 from safetrain.models.watch import OverrunError
 from safetrain.strategies.base import Engine, batch_norms
-from safetrain.training.evaluation import evaluate
+from safetrain.training.evaluation import evaluate, rehearse_largest_batch
 from safetrain.training.job import Job
 from safetrain.training.step import run_step
 
@@ -36,9 +36,9 @@ def rehearse_on_twin(job: Job, twin: Twin) -> None:
 
 
 def rehearse(job: Job, engine: Engine) -> list[Finding]:
-    """Real steps and a little evaluation. The engine and its weights are spent afterwards.
+    """Real steps, the largest evaluation batch, and the metrics of two rows.
 
-    The largest step comes second, when the optimizer's state is in memory too.
+    The largest step comes second, when the optimizer's state is in memory too. The engine cannot train afterwards.
     """
     unused: list[set[str]] = []
     # The run will meet these steps again, and say so then.
@@ -50,6 +50,7 @@ def rehearse(job: Job, engine: Engine) -> list[Finding]:
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
         evaluate(job, engine, split, longest)
+        rehearse_largest_batch(job, engine, split)
     return [*unused_parameters(sorted(set.intersection(*unused)) if unused else []), *_batch_dependence(job, engine)]
 
 

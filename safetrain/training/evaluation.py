@@ -1,18 +1,21 @@
 """Running a split through the model: each row once, whatever the number of ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from safetrain.data.rows import Ints
+from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.strategies.base import Engine
 from safetrain.tasks.base import Outputs, Scored
 from safetrain.tasks.batch import Batch
 from safetrain.training.job import Job
-from safetrain.training.memory import is_out_of_memory, release_memory, row_too_large
+from safetrain.training.memory import PassTooLargeError, row_too_large
 
 # No training step has the number 0. Every evaluation hides the same tokens, so scores compare across runs too.
 _SEED = (0, 0)
@@ -73,19 +76,52 @@ def infer(
     return loss, {index: outputs[index] for index in sorted(outputs)}
 
 
+def rehearse_largest_batch(job: Job, engine: Engine, split: str) -> None:
+    """Has every rank score the batch of the split that needs the most memory."""
+    parts = [part for own in job.deal(split, rows_to_score(job, split)) for part in own]
+    largest = max(parts, key=lambda part: job.costs(split).tokens(job.lengths[split][part]))
+    engine.set_training(False)
+    for _ in _scored(job, engine, split, [job.collate(job.splits[split], largest, _SEED)]):
+        job.group.pulse.tick()
+
+
 def _scored(job: Job, engine: Engine, split: str, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Scored]]:
-    """A batch that does not fit in memory is run in halves."""
-    for batch in batches:
-        try:
-            with torch.no_grad(), engine.autocast():
-                scored = job.task.score(engine.model, engine.placed(batch), job.splits[split], job.in_lockstep)
-        except Exception as error:
-            if not is_out_of_memory(error) or job.in_lockstep or not len(batch.indices):
-                raise
-            if len(batch.indices) == 1:
-                raise row_too_large(job.config, job.splits[split], int(batch.indices[0]), batch.tokens) from error
-        else:
-            yield batch, scored
-            continue
-        release_memory()
-        yield from _scored(job, engine, split, batch.split(2))
+    """A batch that does not fit in memory is run in halves, and so is every later one that is as large."""
+    too_large = math.inf
+    for whole in batches:
+        pending = [whole]
+        while pending:
+            batch = pending.pop()
+            tokens = job.costs(split).tokens(job.lengths[split][batch.indices])
+            scored = (
+                _score(job, engine, split, batch, tokens) if tokens < too_large or len(batch.indices) == 1 else None
+            )
+            if scored is not None:
+                yield batch, scored
+                continue
+            if tokens < too_large:
+                too_large = tokens
+                release_memory()
+            pending += batch.split(2)
+
+
+def _score(job: Job, engine: Engine, split: str, batch: Batch, tokens: int) -> Scored | None:
+    """Returns None if memory ran out and smaller batches can be tried."""
+    rows = job.splits[split]
+    # Scores read tokens that the loss does not.
+    paths = replace(job.fast, scored_only=False)
+    try:
+        with torch.no_grad(), engine.autocast():
+            placed = engine.placed(batch)
+            model = paths.bind(job.task, engine.model, placed, job.call_cost)
+            return job.task.score(model, placed, rows, job.in_lockstep)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        if len(batch.indices) == 1:
+            devices = engine.hardware.device_count
+            raise row_too_large(job.config, devices, rows, int(batch.indices[0]), batch.tokens) from error
+        if job.in_lockstep or not len(batch.indices):
+            # The other ranks are inside this pass's collectives.
+            raise PassTooLargeError(tokens) from error
+    return None

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
 from safetrain.config.schema import Config
 from safetrain.data.rows import Ints
 from safetrain.models.hub import HfModel
 from safetrain.models.layers import stacked_layers
 from safetrain.tasks.base import Task
-from safetrain.tasks.batch import IGNORED, Batch
-from safetrain.training import last_layer, packing, target_head
+from safetrain.tasks.batch import IGNORED, Batch, to_device
+from safetrain.training import last_layer, masks, packing, target_head
+from safetrain.training.chunked_loss import LogitTransform
 
 # Packing has a cost of its own, which is this share of a call's.
 _PACKING_COST = 1 / 8
@@ -33,26 +34,55 @@ class FastPaths:
     targets_only: bool = False
     in_chunks: bool = False
     scored_only: bool = False
+    host_masks: bool = False
+    logit_transform: LogitTransform = field(default_factory=LogitTransform)
 
-    def loss_terms(
-        self, task: Task, model: Callable[..., Any], batch: Batch, call_cost: float, on_trial: bool = False
-    ) -> dict[str, Tensor]:
-        if self.padding_free:
-            (lengths, whole), ids = _extents(batch), batch.inputs["input_ids"]
-            if len(lengths) > 1 and ids.numel() - lengths.sum() > call_cost * _PACKING_COST:
-                layout = packing.Packing.of(lengths, ids.shape[1], ids.device, call_cost, self.one_kernel and whole)
-                layout = replace(layout, read=_read(task, batch, lengths, on_trial)) if self.scored_only else layout
-                model = partial(model, **{packing.KEYWORD: layout})
-        if not self.targets_only:
-            return task.loss_terms(model, batch)
+    def bind(self, task: Task, model: Any, batch: Batch, call_cost: float, poison: bool = False) -> Any:
+        """Returns what the task is to call in the model's place, for this batch.
 
-        def on_targets(**inputs: Any) -> Any:
-            labels = batch.host["labels"]
-            return SimpleNamespace(
-                loss=target_head.mean_loss(model, inputs, labels, task.predicts_next, self.in_chunks)
-            )
+        With `poison`, the tokens that the last layer skips become NaN.
+        """
+        if self == FastPaths():
+            return model
+        has_mask = self.host_masks and "attention_mask" in batch.host
+        batch_masks = masks.BatchMasks.of(batch.host) if has_mask else None
+        call: Callable[..., Any] = model
+        layout = self._packing(task, batch, call_cost, batch_masks, poison) if self.padding_free else None
+        if layout is not None:
+            call = partial(call, **{packing.KEYWORD: layout})
+        if self.targets_only:
+            targets = target_head.targets_of(batch.host["labels"], task.predicts_next)
+            call = partial(_on_targets, call, targets, self.logit_transform if self.in_chunks else None)
+        return _BoundModel(model, call, batch_masks)
 
-        return task.loss_terms(on_targets, batch)
+    def _packing(
+        self, task: Task, batch: Batch, call_cost: float, batch_masks: masks.BatchMasks | None, poison: bool
+    ) -> packing.Packing | None:
+        ids = batch.inputs["input_ids"]
+        lengths, has_no_gaps = _extents(batch)
+        if len(lengths) < 2 or ids.numel() - lengths.sum() <= call_cost * _PACKING_COST:
+            return None
+        kernel_masks = batch_masks if self.one_kernel and has_no_gaps else None
+        layout = packing.Packing.of(lengths, ids.shape[1], ids.device, call_cost, kernel_masks)
+        return replace(layout, read=_read(task, batch, lengths, poison)) if self.scored_only else layout
+
+
+@dataclass(frozen=True)
+class _BoundModel:
+    model: Any
+    call: Callable[..., Any]
+    batch_masks: masks.BatchMasks | None
+
+    def __call__(self, **inputs: Any) -> Any:
+        with self.batch_masks.active() if self.batch_masks else nullcontext():
+            return self.call(**inputs)
+
+    def generate(self, **inputs: Any) -> Any:
+        return self.model.generate(**inputs)
+
+
+def _on_targets(model: Callable[..., Any], targets: Ints, transform: LogitTransform | None, /, **inputs: Any) -> Any:
+    return target_head.score_targets(model, inputs, targets, transform)
 
 
 DESCRIPTIONS = {
@@ -62,27 +92,40 @@ DESCRIPTIONS = {
     "targets_only": "the head on targets only",
     "in_chunks": "the loss in chunks",
     "scored_only": "the last layer on scored tokens only",
+    "host_masks": "masks built without waiting for the GPU",
 }
 
 
 def install(model: HfModel, task: Task, config: Config) -> FastPaths:
-    """Before an engine wraps the model. Returns the paths that are worth a trial on it."""
-    if config.train.compile:
+    """Before an engine wraps the model. Returns the paths that are worth verifying on it."""
+    trains = task.purpose == "train"
+    compiles = config.train.compile and trains
+    if compiles:
         for layer in stacked_layers(model):
             layer.compile(dynamic=True)
-    if not config.train.fast_paths or config.collator:
+    if not config.train.fast_paths or config.collator or not task.labelled:
         return FastPaths()
-    layers = packing.layers_to_pack(model) if task.head.reads_text and not config.train.compile else []
+    layers = packing.layers_to_pack(model) if task.head.reads_text and not compiles else []
     if layers:
         packing.install(layers)
-    has_head = task.head.writes_words and not task.has_targets and target_head.install(model)
-    on_gpu = config.device == "cuda" and config.train.precision != "fp32" and not config.train.deterministic
-    has_maps = bool(layers) and last_layer.install(layers[-1])
-    return FastPaths(True, bool(layers), bool(layers) and on_gpu, has_head, has_head, has_maps)
+    on_gpu = config.device == "cuda"
+    if on_gpu:
+        masks.install()
+    head = target_head.install(model) if task.head.writes_words and not task.has_targets else None
+    has_flash = on_gpu and config.train.precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+    return FastPaths(
+        by_length=trains,
+        padding_free=bool(layers),
+        one_kernel=bool(layers) and has_flash and not config.train.deterministic,
+        targets_only=head is not None,
+        in_chunks=type(head) is nn.Linear,
+        scored_only=trains and bool(layers) and last_layer.install(layers[-1]),
+        host_masks=on_gpu and "attention_mask" in task.input_names,
+    )
 
 
-def _read(task: Task, batch: Batch, lengths: Ints, on_trial: bool) -> last_layer.Read | None:
-    """The tokens with a target, or for a label of the whole row its first. The trial shows whether that is so."""
+def _read(task: Task, batch: Batch, lengths: Ints, poison: bool) -> last_layer.Read | None:
+    """The tokens with a target, or for a label of the whole row its first. Verification shows whether that is so."""
     ids, labels = batch.inputs["input_ids"], batch.host.get("labels")
     columns = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
     read = (
@@ -91,11 +134,9 @@ def _read(task: Task, batch: Batch, lengths: Ints, on_trial: bool) -> last_layer
         else columns == 0
     )
     places, total = np.flatnonzero(read[columns < lengths[:, None]]), int(lengths.sum())
-    if not len(places) or (len(places) > total * _MOST_READ and not on_trial):
+    if not len(places) or (len(places) > total * _MOST_READ and not poison):
         return None
-    return last_layer.Read(
-        torch.from_numpy(places).to(ids.device, non_blocking=True), total, math.nan if on_trial else 0
-    )
+    return last_layer.Read(to_device(places, ids.device), total, math.nan if poison else 0)
 
 
 def _extents(batch: Batch) -> tuple[Ints, bool]:

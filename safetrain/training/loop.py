@@ -98,20 +98,23 @@ class Loop:
             raise
 
     def _validate_or_pause(self, step: int) -> None:
-        try:
-            self.validate(step, lambda: bool(self.stop.number) or self._is_late())
-        except GivenUpError:
-            self._save_or_pause(step, given_up=True)
+        while True:
+            try:
+                return self.validate(step, lambda: bool(self.stop.number) or self._is_late(step))
+            except GivenUpError:
+                self._save_or_pause(step)
 
-    def _save_or_pause(self, step: int, given_up: bool = False) -> bool:
+    def _save_or_pause(self, step: int) -> bool:
         """Whether a checkpoint was written. What any rank wants, all do."""
-        number, late, due = self.engine.agree(self.stop.number, self._is_late(), self.saver.is_due(step))
-        pauses = number or given_up or (late and step < self.job.plan.steps)
-        if pauses or due:
-            self.saver.save(self.engine, step, self.best)
-        if pauses:
+        is_late = self._is_late(step) and step < self.job.plan.steps
+        number, late, due = self.engine.agree(self.stop.number, is_late, self.saver.is_due(step))
+        if not (number or late or due):
+            return False
+        self.saver.save(self.engine, step, self.best)
+        # The save has been timed now, and may leave far more time than was guessed.
+        if number or (late and self.engine.agree(self._is_late(step))[0]):
             raise Paused(step, int(number))
-        return bool(due)
+        return True
 
-    def _is_late(self) -> bool:
-        return time.monotonic() + 2 * (self._step_seconds + self.saver.seconds) > self.deadline
+    def _is_late(self, step: int) -> bool:
+        return time.monotonic() + 2 * (self._step_seconds + self.saver.seconds_to_reserve(step)) > self.deadline

@@ -18,7 +18,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from safetrain.data.rows import Ints
 from safetrain.models.calling import bare
 from safetrain.models.layers import stacks
+from safetrain.tasks.batch import to_device
 from safetrain.training import last_layer
+from safetrain.training.masks import BatchMasks
 from safetrain.training.plan import cheapest_cuts
 
 # Models hand the keywords that they do not know down to each layer's attention. So the layout travels with each
@@ -42,20 +44,25 @@ class Packing:
     places: Tensor
     groups: list[_Group]
     sizes: list[int]
-    # Where each row starts, for the kernel that takes rows of any length at once; None not to use it.
+    # Where each row starts, for the kernel that takes rows of any length at once.
     starts: Tensor | None
+    # They tell which layers may use that kernel. With None, no layer does.
+    masks: BatchMasks | None
     read: last_layer.Read | None = None
 
     @classmethod
-    def of(cls, lengths: Ints, width: int, device: torch.device, call_cost: float, one_kernel: bool) -> "Packing":
+    def of(
+        cls, lengths: Ints, width: int, device: torch.device, call_cost: float, masks: BatchMasks | None
+    ) -> "Packing":
         def places(own: Ints, width: int) -> Tensor:
-            return torch.from_numpy(np.flatnonzero(np.arange(width) < own[:, None])).to(device, non_blocking=True)
+            return to_device(np.flatnonzero(np.arange(width) < own[:, None]), device)
 
         edges = [0, *cheapest_cuts(lengths[:, None] ** 2, call_cost * _PAIRS_A_TOKEN), len(lengths)]
         parts = [(slice(start, end), lengths[start:end]) for start, end in pairwise(edges)]
         groups = [_Group(rows, int(own.max()), places(own, own.max()) if np.ptp(own) else None) for rows, own in parts]
-        starts = torch.tensor([0, *lengths.cumsum()], dtype=torch.int32).to(device) if one_kernel else None
-        return cls((len(lengths), width), places(lengths, width), groups, [int(own.sum()) for _, own in parts], starts)
+        starts = to_device(np.array([0, *lengths.cumsum()], np.int32), device) if masks else None
+        sizes = [int(own.sum()) for _, own in parts]
+        return cls((len(lengths), width), places(lengths, width), groups, sizes, starts, masks)
 
     def packed(self, value: Any) -> Any:
         """Whatever has a value for each token: the hidden states, and positions in any form."""
@@ -117,7 +124,8 @@ def _take_over_attention() -> None:
             return plain(module, query, key, value, attention_mask, **options)
         last_layer.after_attention(packing.read)
         tokens = [each[0].transpose(0, 1) for each in (query, key, value)]
-        if packing.starts is not None and not options.get("dropout") and not options.get("sliding_window"):
+        # The kernel takes no mask, and some models keep their window or their chunks nowhere else.
+        if packing.masks and packing.masks.hides_only_padding(attention_mask) and not options.get("dropout"):
             return _in_one_kernel(module, tokens, packing, options)[None], None
         outputs = []
         for group, *parts in zip(packing.groups, *(each.split(packing.sizes) for each in tokens), strict=True):

@@ -1,6 +1,5 @@
 """Which rows form each step, and who runs them. Both are pure functions, and the first knows nothing of ranks."""
 
-import heapq
 import math
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,6 +8,7 @@ import numpy as np
 
 from safetrain.config.schema import TrainConfig
 from safetrain.data.rows import Ints
+from safetrain.tasks.batch import balanced_owners
 
 # Later epochs hold the same rows, so their largest step is much the same.
 _EPOCHS_TO_SEARCH = 8
@@ -85,21 +85,12 @@ def deal(
     kinds = np.zeros(len(indices), np.int64) if shapes is None else shapes[indices]
     sizes = lengths[indices].sum(axis=1)
     order = np.lexsort((-sizes, -kinds))
-    owners, dealt = _balanced(sizes[order], ranks), []
+    owners, dealt = balanced_owners(sizes[order], ranks), []
     for own in (order[owners == rank] for rank in range(ranks)):
         alike = np.split(indices[own], np.flatnonzero(np.diff(kinds[own])) + 1)
         dealt.append([part for rows in alike for part in _cut(rows, lengths, costs)])
     count = max(map(len, dealt)) if in_lockstep else 1
     return [own + [indices[:0]] * (count - len(own)) for own in dealt]
-
-
-def _balanced(sizes: Ints, ranks: int) -> Ints:
-    """Each row, from the longest, goes to the rank that has the fewest tokens so far."""
-    owners, loads = np.zeros(len(sizes), np.int64), [(0, rank) for rank in range(ranks)]
-    for nth, size in enumerate(sizes.tolist() if ranks > 1 else ()):
-        load, owners[nth] = loads[0]
-        heapq.heapreplace(loads, (load + size, loads[0][1]))
-    return owners
 
 
 def _cut(indices: Ints, lengths: Ints, costs: Costs) -> list[Ints]:

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from safetrain.findings import Finding, SafetrainError
+from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.models.randomness import seed_everything
+from safetrain.ranks.collectives import read
 from safetrain.strategies.base import Engine, Terms, Totals
 from safetrain.tasks.batch import Batch
 from safetrain.training.feed import Feed
 from safetrain.training.job import Job
-from safetrain.training.memory import is_out_of_memory, release_memory, row_too_large
+from safetrain.training.memory import PassTooLargeError, row_too_large
 from safetrain.training.optimizer import learning_rate
 from safetrain.training.plan import Costs
 
@@ -41,33 +45,36 @@ def run_step(
 ) -> StepResult:
     job.group.pulse.enter(job.group.pulse.phase, step)
     batches = feed.batches(step) if feed else job.step_batches(step)
-    names = list(batches[0].weights)
-    own = [sum(batch.weights[name] for batch in batches) for name in names]
-    *weights, tokens = engine.total(
-        torch.tensor([*own, sum(batch.tokens for batch in batches)], dtype=torch.float64)
-    ).tolist()
-    result = StepResult(step, 0.0, 0.0, learning_rate(step, job.plan.steps, job.config), int(tokens))
-    if not any(weights):
-        return result  # Momentum and decay would move the weights on no evidence.
+    weights = {name: sum(batch.weights[name] for batch in batches) for name in batches[0].weights}
+    sums = engine.total([*weights.values(), sum(batch.tokens for batch in batches)])
+    lr = learning_rate(step, job.plan.steps, job.config)
+    # A rank that has targets knows that the step has some, and need not wait for the device to say so.
+    if not any(weights.values()):
+        *step_weights, tokens = read(sums)
+        if not any(step_weights):
+            return StepResult(step, 0.0, 0.0, lr, int(tokens))  # Momentum and decay would move weights on no evidence.
+    totals = dict(zip(weights, sums[:-1].masked_fill(sums[:-1] == 0, 1).float(), strict=True))
 
     statistics = [(each, each.clone()) for each in engine.statistics]
     while True:
-        loss, too_large = _accumulate(job, engine, step, batches, dict(zip(names, weights, strict=True)))
-        if too_large:
-            engine.discard()
-            _shrink(job, step, too_large)
+        outcome = _accumulate(job, engine, step, batches, totals)
+        # The step's one wait for the device.
+        norm, tokens, loss, failures, failed_tokens = read(engine.vector([engine.gradient_norm(), sums[-1], *outcome]))
+        if failures:
+            engine.zero_grad()
+            _shrink(job, step, int(failed_tokens / failures))
             batches = job.step_batches(step)
         else:
             before_update()
-            norm = engine.update(result.lr)
+            norm = engine.update(lr, norm)
             if math.isfinite(norm):
-                return replace(result, loss=loss, grad_norm=norm)
+                return StepResult(step, loss, norm, lr, int(tokens))
         for statistic, before in statistics:
             statistic.copy_(before)
         # Under fp16 an overflow lowers the loss scale. Skipping would lose these rows, so the step is run again.
-        if not too_large and not (math.isfinite(loss) and (engine.loss_scale or 0) > 1):
+        if not failures and not (math.isfinite(loss) and engine.may_retry_overflow):
             _skip_or_stop(job, engine, step, loss)
-            return replace(result, loss=loss, grad_norm=norm)
+            return StepResult(step, loss, norm, lr, int(tokens))
 
 
 def idle_step(job: Job, engine: Engine) -> None:
@@ -75,49 +82,59 @@ def idle_step(job: Job, engine: Engine) -> None:
     engine.set_training(False)
     shortest = job.lengths["train"].sum(axis=1).argmin(keepdims=True)
     filler = job.collate(job.splits["train"], shortest, (0, 0)).as_filler()
-    engine.accumulate(job.task.loss_terms, filler, dict.fromkeys(filler.weights, 1.0), last=True)
-    engine.exchange()
-    engine.update(0.0)
+    engine.accumulate(partial(_loss_terms, job), filler, dict.fromkeys(filler.weights, 1.0), last=True)
+    engine.update(0.0, 0.0)
 
 
-def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], totals: Totals) -> tuple[float, int]:
-    """Forward and backward over this rank's micro-batches.
+def _loss_terms(job: Job, model: Any, batch: Batch) -> Terms:
+    return job.task.loss_terms(job.fast.bind(job.task, model, batch, job.call_cost), batch)
 
-    Returns the loss of the whole step, and the tokens of the smallest pass that did not fit in memory on any rank.
+
+def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], totals: Totals) -> Tensor:
+    """Runs forward and backward over this rank's micro-batches.
+
+    Returns three sums over all ranks: the loss, the passes that did not fit in memory, and the tokens of those passes.
     """
-    pulse, world, lengths = job.group.pulse, job.group.world, job.lengths["train"]
+    pulse, world = job.group.pulse, job.group.world
 
-    def compute(model: Any, batch: Batch) -> Terms:
-        terms = job.fast.loss_terms(job.task, model, batch, job.call_cost)
-        if batch.indices is batches[-1].indices:
-            pulse.milestone()  # A rank that never gets here is the one that the others wait for.
+    def compute_last(model: Any, batch: Batch) -> Terms:
+        terms = _loss_terms(job, model, batch)
+        pulse.milestone()  # A rank that never gets here is the one that the others wait for.
         return terms
 
     engine.set_training(True)
-    shares, too_large = [torch.zeros((), device=engine.hardware.device)], [0] * world.size
+    loss = torch.zeros((), device=engine.hardware.device)
+    too_large = 0
+    position = pulse.position
     for nth, batch in enumerate(batches):
+        last = nth == len(batches) - 1
+        compute = compute_last if last else partial(_loss_terms, job)
         # Dropout depends on where a micro-batch stands in the run, and on nothing that ran before it.
         seed_everything(job.config.train.seed, step, world.rank, nth)
         try:
-            shares.append(engine.accumulate(compute, batch, totals, last=nth == len(batches) - 1))
+            loss += engine.accumulate(compute, batch, totals, last)
         except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            tokens = job.costs("train").tokens(lengths[batch.indices])
-            if len(batch.indices) == 1:
-                raise row_too_large(job.config, job.splits["train"], int(batch.indices[0]), tokens) from error
-            if engine.in_lockstep or not tokens:
-                raise  # The other ranks are inside this pass's collectives.
-            too_large[world.rank] = tokens
+            too_large = _tokens_to_retry(job, engine, batch, error)
             break
         pulse.tick()
-    if any(too_large):
+    if too_large:
         release_memory()
-    pulse.milestone()
-    engine.exchange()
-    own = torch.stack(shares).sum()
-    loss, *too_large = engine.total(torch.cat([own[None], own.new_tensor(too_large)])).tolist()
-    return loss, int(min(filter(None, too_large), default=0))
+        engine.abandon_step()
+    pulse.reach(position + 2)  # Also for a rank that never got to its last micro-batch.
+    return engine.total([loss, too_large > 0, too_large])
+
+
+def _tokens_to_retry(job: Job, engine: Engine, batch: Batch, error: Exception) -> int:
+    """Returns the tokens of a pass that ran out of memory. Raises if smaller passes cannot save the step."""
+    if not is_out_of_memory(error):
+        raise error
+    tokens = job.costs("train").tokens(job.lengths["train"][batch.indices])
+    if len(batch.indices) == 1:
+        rows = job.splits["train"]
+        raise row_too_large(job.config, engine.hardware.device_count, rows, int(batch.indices[0]), tokens) from error
+    if engine.in_lockstep or not tokens:
+        raise PassTooLargeError(tokens) from error  # The other ranks are inside this pass's collectives.
+    return tokens
 
 
 def _shrink(job: Job, step: int, too_large: int) -> None:
@@ -142,7 +159,10 @@ def _skip_or_stop(job: Job, engine: Engine, step: int, loss: float) -> None:
         job.skipped.append(step)
         job.tell([replace(finding, severity="warning", message=f"{message}, and the step is skipped")])
     elif job.config.train.precision == "fp16":
-        raise NonFiniteError.of(replace(finding, code="fp16-overflow", fix="train.precision=bf16, or fp32"))
+        fix = "train.precision=bf16, or fp32"
+        if (engine.loss_scale or 0) > 1 and math.isfinite(loss):
+            fix += f"; the DeepSpeed config keeps the loss scale from falling below {engine.loss_scale:g}"
+        raise NonFiniteError.of(replace(finding, code="fp16-overflow", fix=fix))
     elif checks.non_finite == "skip":
         fix = f"lower train.lr, or correct the rows; {len(job.skipped)} steps have been skipped already"
         raise NonFiniteError.of(replace(finding, fix=fix))
@@ -160,7 +180,7 @@ def _non_finite_rows(job: Job, engine: Engine, step: int) -> list[int]:
     own: list[int] = []
     for batch in job.step_batches(step, Costs(1)):
         with torch.no_grad(), engine.autocast():
-            terms = job.task.loss_terms(engine.model, engine.placed(batch))
+            terms = _loss_terms(job, engine.model, engine.placed(batch))
         own += [] if all(term.isfinite() for term in terms.values()) else batch.indices.tolist()
         job.group.pulse.tick()
     return sorted(index for each in job.group.exchange(own) for index in each)

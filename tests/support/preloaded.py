@@ -1,13 +1,8 @@
-"""Imported once by the fork server, so that each rank starts in a moment."""
+"""Imported once by a fork server, so that each rank starts in a moment. Nothing here may start CUDA."""
 
 import gc
 import os
 
-os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
-os.environ["OMP_NUM_THREADS"] = "1"
-os.environ.setdefault("DS_ACCELERATOR", "cpu")
-
-import deepspeed.runtime.zero.muon.muon_optimizer
 import peft  # noqa: F401
 import sacrebleu  # noqa: F401
 import sklearn.metrics  # noqa: F401
@@ -17,8 +12,12 @@ import safetrain.run.commands
 import safetrain.strategies.fsdp  # noqa: F401
 import tests.support.faults  # noqa: F401
 
-# DeepSpeed takes over a second to find these out, and remembers them.
-assert deepspeed.ops.__compatible_ops__
+# Importing DeepSpeed would start a real GPU, and CUDA does not survive a fork.
+if "DS_ACCELERATOR" in os.environ:
+    import deepspeed.runtime.zero.muon.muon_optimizer
+
+    # DeepSpeed takes over a second to find these out, and remembers them.
+    assert deepspeed.ops.__compatible_ops__
 
 # Collecting garbage would touch, and so copy, every page of these modules in every rank.
 gc.freeze()

@@ -13,10 +13,10 @@ from tests.support import models, rows
 def test_metric_code_is_rehearsed(safetrain, bert, reviews, monkeypatch):
     monkeypatch.setattr(Classification, "metrics", lambda *_: 1 / 0)
 
-    outcome = safetrain(f"model={bert}", f"data={reviews}")
+    outcome = safetrain(f"model={bert}", f"data={reviews}", "device=cpu")
 
     assert "ZeroDivisionError" in outcome.refused("dry-run-failed")["message"]
-    assert outcome.report["ranks"] == [{"rank": 0, "dry_run": "failed"}]
+    assert outcome.report["ranks"] == [{"rank": 0, "dry_run": "failed", "device": "cpu"}]
     assert "1 / 0" in outcome.report["traceback"]
 
 
@@ -96,16 +96,16 @@ def test_a_non_finite_step_stops_before_the_update(safetrain, bert, reviews):
 
 def test_a_step_that_overflows_loss_scaling_is_run_again(safetrain, bert, reviews, monkeypatch):
     command = [f"model={bert}", f"data={reviews}", "train.lr=1e-2", "device=cpu", *models.DROPOUT]
-    plain, update, calls = safetrain(*command), Ddp.update, count()
+    plain, gradient_norm, calls = safetrain(*command), Ddp.gradient_norm, count()
 
-    def overflowing(engine, lr):
+    def overflowing(engine):
         if next(calls) % 3 == 0:
             engine.model.classifier.bias.grad[0] = torch.inf
-        return update(engine, lr)
+        return gradient_norm(engine)
 
-    monkeypatch.setattr(Ddp, "update", overflowing)
+    monkeypatch.setattr(Ddp, "gradient_norm", overflowing)
     assert "gradient of step 1 is not finite" in safetrain(*command).refused("non-finite-step")["message"]
-    monkeypatch.setattr(Ddp, "loss_scale", 1024.0)
+    monkeypatch.setattr(Ddp, "may_retry_overflow", True)
 
     torch.testing.assert_close(safetrain(*command).expect(0).weights, plain.weights, atol=0, rtol=0)
 

@@ -11,7 +11,7 @@ import transformers as hf
 
 from safetrain.config.schema import Config
 from safetrain.tasks.batch import Batch
-from safetrain.training import fast_paths, feed, target_head
+from safetrain.training import chunked_loss, fast_paths, feed
 from safetrain.training.fast_paths import FastPaths
 from tests.support import models, rows
 from tests.support.reference import padded
@@ -31,6 +31,7 @@ MODELS = {
 
 
 class PlainTask:
+    purpose, labelled, input_names = "train", True, ("input_ids", "attention_mask")
     has_targets, head = False, SimpleNamespace(labels_per_token=True, reads_text=True, writes_words=True)
 
     def __init__(self, predicts_next):
@@ -51,14 +52,15 @@ def test_each_path_gives_the_plain_gradient(name, checkpointed, monkeypatch):
     expected = torch.autograd.grad(model(**batch.inputs).loss, list(model.parameters()))
     if checkpointed:
         model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
-    monkeypatch.setitem(target_head._CHUNK, "cpu", 64 * 7)
+    monkeypatch.setitem(chunked_loss._CHUNK, "cpu", 64 * 7)
     fast_paths.install(model, task, Config(model={"name": "m"}, data={"path": "d"}))
     widths, layer = [], next(each for key, each in model.named_modules() if key.endswith(".1"))
     layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[:2].numel()))
 
     every = ("padding_free", "targets_only", "in_chunks", "scored_only")
     for names in (*combinations(every[:2], 1), every[:3], ("padding_free", "scored_only"), every):
-        loss = FastPaths(**dict.fromkeys(names, True)).loss_terms(task, model, batch, call_cost=2)["labels"]
+        bound = FastPaths(**dict.fromkeys(names, True)).bind(task, model, batch, call_cost=2)
+        loss = task.loss_terms(bound, batch)["labels"]
 
         torch.testing.assert_close(torch.autograd.grad(loss, list(model.parameters())), expected, atol=2e-6, rtol=1e-4)
         assert widths[-1] == (
@@ -124,8 +126,25 @@ def test_the_last_layer_skips_only_tokens_that_the_head_does_not_read(
     assert ((1, 32) in widths) == reads_the_first
 
 
-def test_a_head_that_scales_its_logits_loses_only_the_chunks(trained):
-    outcome = trained("granite", hf.AutoModelForCausalLM, {**GROUPED, "logits_scaling": 3.0})
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("granite", {"logits_scaling": 3.0}),
+        ("cohere", {"logit_scale": 0.3}),
+        ("gemma2", {"final_logit_softcapping": 0.7, "attn_logit_softcapping": None}),
+    ],
+)
+def test_a_head_that_scales_or_caps_its_logits_keeps_the_chunks(trained, name, settings):
+    outcome = trained(name, hf.AutoModelForCausalLM, {**GROUPED, **settings})
+
+    assert "the loss in chunks" in outcome.output
+    assert outcome.codes == []
+
+
+def test_a_head_that_bends_its_logits_in_another_way_loses_only_the_chunks(trained, monkeypatch):
+    monkeypatch.setattr(torch, "tanh", torch.atan)
+
+    outcome = trained("gemma2", hf.AutoModelForCausalLM, {**GROUPED, "final_logit_softcapping": 0.7})
 
     assert outcome.finding("fast-path-off")["message"] == "this run goes without the loss in chunks"
 
@@ -165,10 +184,3 @@ def test_batches_that_are_made_ahead_are_the_same(safetrain, roberta, reviews, m
     monkeypatch.setattr(feed.Feed, "__init__", lambda self, job, _: plain(self, job, torch.device("mps")))
 
     torch.testing.assert_close(safetrain(*command).weights, expected, atol=0, rtol=0)
-
-
-@pytest.mark.gpu
-def test_a_gpu_in_bf16_takes_the_variable_length_kernel(safetrain, llama, reviews):
-    outcome = safetrain(f"model={llama}", f"data={reviews}", "task=causal_lm", "device=cuda", "train.precision=bf16")
-
-    assert "variable-length attention" in outcome.expect(0).output

@@ -1,0 +1,99 @@
+"""Cross-entropy over a large vocabulary, without ever holding all of the logits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Logits held at once.
+_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: it multiplies by `scale`, and may then apply `cap * tanh(x / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return logits.float().mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.float().mul_(self.scale)
+
+    def backward(self, gradient: Tensor, transformed: Tensor) -> Tensor:
+        """Turns the gradient of the transformed logits into that of the head's output. Both arguments are used up."""
+        if self.cap is not None:
+            gradient.mul_(transformed.div_(self.cap).square_().neg_().add_(1))
+        return gradient if self.scale == 1 else gradient.mul_(self.scale)
+
+
+def loss_and_best_tokens(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
+    """Returns the summed loss and each position's likeliest token, for evaluation."""
+    losses = []
+    best = []
+    for _, wanted, logits in _chunks(hidden, weight.to(_compute_dtype(weight)), bias, labels, transform):
+        losses.append(F.cross_entropy(logits.float(), wanted, reduction="sum"))
+        best.append(logits.argmax(-1))
+    return torch.stack(losses).sum(), torch.cat(best)
+
+
+class ChunkedLoss(torch.autograd.Function):
+    """The summed loss. Each chunk's gradient is taken as soon as its logits exist, so none is kept or made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
+    ) -> Tensor:
+        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        matrix = weight.to(_compute_dtype(weight))
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_gradients = []
+        weight_gradient = bias_gradient = None
+        for states, wanted, logits in _chunks(hidden, matrix, bias, labels, transform):
+            log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+            total -= log_probabilities.gather(1, wanted[:, None]).sum()
+            minus_one = log_probabilities.new_full((len(wanted), 1), -1)
+            gradient = log_probabilities.exp_().scatter_add_(1, wanted[:, None], minus_one)
+            gradient = transform.backward(gradient, logits).to(matrix.dtype)
+            del logits, log_probabilities
+            if needs_hidden:
+                hidden_gradients.append(gradient @ matrix)
+            if needs_weight:
+                weight_gradient = _add_product(weight_gradient, gradient.T, states)
+            if needs_bias:
+                bias_gradient = gradient.sum(0, dtype=torch.float32) + (0 if bias_gradient is None else bias_gradient)
+        ctx.gradients = [torch.cat(hidden_gradients).float() if needs_hidden else None, weight_gradient, bias_gradient]
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        ctx.gradients = None
+        return (*(None if each is None else each.mul_(output_gradients[0]) for each in gradients), None, None)
+
+
+def _compute_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+def _chunks(
+    hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yields the hidden states, the labels and the transformed logits of each chunk."""
+    rows = max(_CHUNK.get(hidden.device.type, _CHUNK["cpu"]) // len(matrix), 1)
+    bias = None if bias is None else bias.to(matrix.dtype)
+    for states, wanted in zip(hidden.to(matrix.dtype).split(rows), labels.split(rows), strict=True):
+        yield states, wanted, transform(F.linear(states, matrix, bias))
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)

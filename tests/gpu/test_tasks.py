@@ -1,0 +1,99 @@
+"""Every task, adapter and command on CUDA."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import gpu_faults
+from tests.support.jobs import JOBS
+
+SHORT = ["train.batch_size=7", "train.max_steps=3", "train.lr=1e-2", "train.optimizer=sgd", "generate.max_new_tokens=4"]
+
+
+@pytest.fixture
+def job_of(request):
+    def make(task):
+        path, _ = JOBS[task].write()
+        model = request.getfixturevalue(JOBS[task].fixture)
+        return [f"model={model}", f"data={path}", "data.validation_fraction=0.2", *SHORT], path
+
+    return make
+
+
+def losses(outcome):
+    return [step["loss"] for step in outcome.expect(0).steps]
+
+
+@pytest.mark.parametrize("task", JOBS)
+def test_training_scoring_and_predicting_follow_the_cpu(safetrain, on_gpus, job_of, task):
+    command, path = job_of(task)
+    exact = ["train.precision=fp32", "train.deterministic=true"]
+    # cuDNN runs convolutions in TF32.
+    tolerance = 1e-3 if task in ("image_classification", "audio_classification") else 1e-5
+
+    trained = on_gpus(*command, *exact, "train.micro_batch_tokens=60")
+
+    reference = safetrain(*command, "device=cpu")
+    assert losses(trained) == pytest.approx(losses(reference), rel=tolerance, abs=tolerance)
+    scores = [run.report["metrics"]["validation"] for run in (trained, reference)]
+    assert scores[0] == pytest.approx(scores[1], rel=10 * tolerance)
+    use = [f"model={trained.model}", f"data={path}"]
+    scored = on_gpus("eval", *use, *exact, ranks=None).expect(0).report["metrics"]["test"]
+    assert scored == pytest.approx(safetrain("eval", *use, "device=cpu").report["metrics"]["test"], rel=10 * tolerance)
+    predicted = on_gpus("predict", *use, *exact, ranks=None).expect(0).predictions
+    for line, expected in zip(predicted, safetrain("predict", *use, "device=cpu").predictions, strict=True):
+        assert line["prediction"] == pytest.approx(expected["prediction"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        ("classification", "adapter=head train.class_weights=balanced"),
+        ("multilabel", "adapter=lora"),
+        ("regression", "strategy=zero2"),
+        ("token_classification", "adapter=lora strategy=zero1 eval.keep_best=true eval.every=1 eval.metric=recall"),
+        ("question_answering", "strategy=fsdp"),
+        ("causal_lm", "adapter=lora train.gradient_checkpointing=true"),
+        ("causal_lm", "adapter=lora strategy=fsdp"),
+        ("causal_lm", "adapter=lora adapter.merge=true strategy=zero3"),
+        ("image_classification", "strategy=zero3"),
+        ("audio_classification", "strategy=fsdp"),
+    ],
+)
+def test_adapters_and_strategies_in_bf16_follow_the_cpu(safetrain, on_gpus, job_of, task, settings):
+    command = [*job_of(task)[0], *settings.split()]
+
+    trained = on_gpus(*command)
+
+    assert losses(trained) == pytest.approx(losses(safetrain(*command, "device=cpu", "strategy=ddp")), rel=0.05)
+    assert trained.config["train"]["precision"] == "bf16"
+    assert "fast-path-off" not in trained.codes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        *((task, "") for task in JOBS),
+        ("classification", "train.class_weights=balanced train.precision=fp16"),
+        ("causal_lm", "strategy=fsdp adapter=lora"),
+    ],
+)
+def test_a_step_waits_for_the_gpu_at_most_twice(on_simulated_gpus, job_of, task, settings):
+    budget = 2 if task == "image_classification" else 20
+    command = [*job_of(task)[0], "train.batch_size=10", f"train.micro_batch_tokens={budget}", "eval.every=9"]
+
+    on_simulated_gpus(*command, *settings.split(), "checks.dry_run=false", prepare=gpu_faults.count_syncs).expect(0)
+
+    for rank in (0, 1):
+        record = json.loads(Path(f"syncs{rank}.json").read_text())
+        assert record["micro_batches"] > 1
+        assert 0 < sum(record["syncs"].values()) <= 2, record["syncs"]
+
+
+@pytest.mark.slow
+def test_the_simulator_notices_a_tensor_left_on_the_cpu(on_simulated_gpus, job_of):
+    outcome = on_simulated_gpus(*job_of("classification")[0], ranks=None, prepare=gpu_faults.leave_labels_on_the_cpu)
+
+    assert "Expected all tensors to be on the same device" in outcome.refused("dry-run-failed")["message"]
