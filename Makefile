@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: install demo lint test quick docs
+.PHONY: install demo lint test quick gpu-check docs
 
 install: $(INSTALLED)
 
@@ -27,6 +27,10 @@ test: lint
 
 quick: install
 	$(PYTEST) -m 'not slow'
+
+# With RUN=python it uses an environment that has the packages already, and installs nothing.
+gpu-check: $(if $(RUN),,install)
+	$(or $(RUN),$(BIN)/python) -m benchmarks.gpu_check $(PARTS)
 
 docs: install
 	$(BIN)/python docs/generate.py

@@ -1,7 +1,9 @@
 """What each side of the speed benchmark does, in a process of its own. Each leaves its figures in a JSON file."""
 
+import ctypes
 import json
 import os
+import re
 import resource
 import threading
 import time
@@ -20,17 +22,23 @@ from safetrain.run import preparation
 from safetrain.tasks.base import Task
 from safetrain.training import loop
 from safetrain.training.plan import Plan
+from tests.support.gpu_faults import share_the_first_gpu
+from tests.support.reference import padded
+
+_MMAP_THRESHOLD = -3  # mallopt's number for it.
 
 
 @dataclass
 class Work:
-    """`batches` are a run's steps, of which the first is not timed."""
+    """`batches` are a run's steps, of which the first is not timed. `options` are the Trainer's, `settings` ours."""
 
     model: str
     task: str
     batches: list
     device: str
     options: dict = field(default_factory=dict)
+    settings: list = field(default_factory=list)
+    has_tokenizer: bool = True
 
     def build(self):
         heads = {"classification": hf.AutoModelForSequenceClassification, "masked_lm": hf.AutoModelForMaskedLM}
@@ -38,6 +46,8 @@ class Work:
         return heads.get(self.task, hf.AutoModelForCausalLM).from_pretrained(self.model, dtype=torch.float32, **more)
 
     def collator(self):
+        if not self.has_tokenizer:
+            return padded
         tokenizer = hf.AutoTokenizer.from_pretrained(self.model)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return (hf.DataCollatorWithPadding if self.task == "classification" else hf.DataCollatorForSeq2Seq)(tokenizer)
@@ -71,9 +81,43 @@ def ours(work, folder):
         "train.epochs=1",
     ]
     settings += ["model.config.num_labels=77"] * (work.task == "classification")
-    assert main([*settings, *_usual(folder, work.device), "data.validation_fraction=0"]) == 0
+    assert main([*settings, *work.settings, *_usual(folder, work.device), "data.validation_fraction=0"]) == 0
     steps = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()[1:])
     return work.figures(sum(step["seconds"] for step in steps))
+
+
+def ours_while_training(work, folder):
+    """Like `ours`, with the peak of memory from the start of the second step to the end of the last."""
+    if work.device == "cpu":
+        # glibc otherwise keeps what has been freed, and the peak would be the allocator's and not the tensors'.
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 65536)
+    elif int(os.environ.get("WORLD_SIZE", 1)) > torch.cuda.device_count():
+        share_the_first_gpu(None)
+    run_step = loop.run_step
+    peaks = []
+
+    def watched_step(job, engine, step, *args):
+        if step == 2:
+            _reset_peak(work.device)
+        result = run_step(job, engine, step, *args)
+        peaks.append(_peak(work.device))
+        return result
+
+    loop.run_step = watched_step
+    return ours(work, folder) | {"peak": peaks[-1]}
+
+
+def _reset_peak(device):
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def _peak(device):
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def _usual(folder, device="cpu"):
@@ -171,6 +215,9 @@ def to_step_1(settings, folder):
 
 def run(side, work, folder, environment):
     os.environ.update(environment)
+    if side is trainer and not environment:
+        # A Trainer alone would take every GPU, and safetrain is measured on one.
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     if "OMP_NUM_THREADS" in environment:
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)

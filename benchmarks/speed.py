@@ -51,7 +51,9 @@ def measure(side, work, ranks=1):
             [rank_environment(rank, ranks, folder / "store") | port for rank in range(ranks)] if ranks > 1 else [{}]
         )
         places = [{key: value for key, value in each.items() if "LAUNCHER_PID" not in key} for each in places]
-        processes = [CONTEXT.Process(target=sides.run, args=(side, work, folder, each)) for each in places]
+        # An import may start CUDA, which does not survive a fork.
+        context = multiprocessing.get_context("spawn") if getattr(work, "device", None) == "cuda" else CONTEXT
+        processes = [context.Process(target=sides.run, args=(side, work, folder, each)) for each in places]
         for process in processes:
             process.start()
         for process in processes:
@@ -165,6 +167,14 @@ def two_ranks(args):
     say("Two DDP ranks against Trainer on two, classification", "2.0x", ratio(*zip(*pairs, strict=True)))
 
 
+def ddp_memory(args):
+    """Both sides have the same passes, and several in a step, as a run that is short of memory does."""
+    work = replace(workload("masked", args)[0], settings=["train.micro_batch_tokens=512", "checkpoint.keep=0"])
+    pairs = [[measure(sides.ours_while_training, work, ranks) for ranks in (2, 1)] for _ in range(args.repeats)]
+    result = ratio(*zip(*pairs, strict=True), "peak")
+    say("Peak memory of a DDP rank against one process, masked", "at most 1.05x", result)
+
+
 def equal_rows(args):
     work = workload("classification", args)[0]
     work = replace(work, batches=[unpadded(work.batches[len(work.batches) // 2])] * (len(work.batches) + 1))
@@ -240,7 +250,7 @@ PARTS = {
     "classification": lambda args: steps_of("classification", "2.4x", args),
     "masked": lambda args: steps_of("masked", "3.0x", args),
     "completion": lambda args: steps_of("completion", "2.1x", args),
-    **{part.__name__: part for part in (two_ranks, equal_rows, scan, tokenise, scale, start_up)},
+    **{part.__name__: part for part in (two_ranks, ddp_memory, equal_rows, scan, tokenise, scale, start_up)},
 }
 
 if __name__ == "__main__":

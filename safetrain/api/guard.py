@@ -174,6 +174,8 @@ class _OwnLoss:
 def _subject(trainer: Any, tokenizer: Any) -> Subject:
     args = trainer.args
     autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
+    if args.n_gpu > 1:
+        autocast = None  # The Trainer does not hand its DataParallel to accelerate, which is what applies autocast.
     shards = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
     return Subject(trainer.model, _forward(trainer), tokenizer, autocast, args.device if shards else None)
 

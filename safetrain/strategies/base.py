@@ -23,7 +23,7 @@ ComputeTerms = Callable[[Any, Batch], Terms]
 
 
 class Engine(ABC):
-    """A model and its optimizer, placed on the devices. Every rank calls every method, in the same order."""
+    """A model and its optimizer, placed on the devices. Every rank calls the methods in the same order."""
 
     # Each rank holds only a part of the training state.
     shards_state: ClassVar[bool] = False
@@ -74,6 +74,10 @@ class Engine(ABC):
 
         The gradients are then worthless on every rank. A strategy that is in lockstep cannot do this.
         """
+        raise NotImplementedError
+
+    def recover(self) -> None:
+        """Makes every rank ready to run the step again, after any has abandoned it."""
         raise NotImplementedError
 
     def gradients(self) -> Iterator[Tensor | None]:

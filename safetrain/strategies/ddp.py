@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from safetrain.config.schema import Config
 from safetrain.models.hub import HfModel
+from safetrain.models.memory import release_memory
 from safetrain.strategies.accelerator import new_accelerator
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Terms, Totals, share_of_loss
 from safetrain.strategies.buckets import BucketGradients
@@ -38,21 +39,28 @@ class Ddp(NativeEngine):
 
     def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
         super().__init__(model, make_optimizer, hardware, config)
-        self._accelerator = new_accelerator(hardware)
         model.to(hardware.device)
-        distributed = hardware.world.size > 1
         # Between GPUs, finding the touched rows would cost a wait for the device, and sending all of them little.
-        self._tables = lookup_tables(model) if distributed and hardware.device.type == "cpu" else []
+        self._tables = lookup_tables(model) if hardware.world.size > 1 and hardware.device.type == "cpu" else []
+        self._wrap()
+        self.optimizer = make_optimizer(model.parameters())
+
+    def _wrap(self) -> None:
         for table in self._tables:
             table.requires_grad_(False)  # DDP leaves out what is frozen when it is built.
-        self._reduced = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._buckets = BucketGradients(self._reduced) if distributed else None
-        self._wrapped = self._accelerator.prepare_model(_ModelWithLoss(model))
+        self._reduced = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._buckets = BucketGradients(self._reduced) if self.hardware.world.size > 1 else None
+        self._accelerator = new_accelerator(self.hardware)
+        self._wrapped = self._accelerator.prepare_model(_ModelWithLoss(self.model))
         if self._buckets:
             self._buckets.adopt_views()
         for table in self._tables:
             table.requires_grad_(True)
-        self.optimizer = make_optimizer(model.parameters())
+
+    def _unwrap(self) -> None:
+        if self._buckets:
+            self._buckets.close()
+        del self._wrapped, self._accelerator
 
     def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Totals, last: bool) -> Tensor:
         with nullcontext() if last else self._accelerator.no_sync(self._wrapped):
@@ -82,8 +90,14 @@ class Ddp(NativeEngine):
         if self._buckets:
             self._buckets.zero()
 
+    def recover(self) -> None:
+        """DDP tidies up at the end of a backward pass, which one that raised never reached. So it is built anew."""
+        self.zero_grad()
+        if self._buckets:
+            self._unwrap()
+            release_memory()
+            self._wrap()
+
     def close(self) -> None:
         self.optimizer.state.clear()
-        if self._buckets:
-            self._buckets.close()
-        del self._wrapped, self._accelerator
+        self._unwrap()

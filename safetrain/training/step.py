@@ -61,7 +61,7 @@ def run_step(
         # The step's one wait for the device.
         norm, tokens, loss, failures, failed_tokens = read(engine.vector([engine.gradient_norm(), sums[-1], *outcome]))
         if failures:
-            engine.zero_grad()
+            engine.recover()
             _shrink(job, step, int(failed_tokens / failures))
             batches = job.step_batches(step)
         else:

@@ -349,12 +349,3 @@ def test_importing_safetrain_imports_nothing_heavy():
     code = "import sys, safetrain; assert not {'torch', 'numpy', 'hydra', 'transformers'} & set(sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-@pytest.mark.gpu
-def test_a_model_on_a_gpu_stays_there_and_the_device_survives():
-    model = bert().cuda()
-
-    assert named(safetrain.check(model, spoilt())) == [("token-id-out-of-range", [BAD])]
-    assert safetrain.check(model, rows.tokenised(30)).dry_runs == ["passed"]
-    assert model.classifier.weight.sum().isfinite().is_cuda

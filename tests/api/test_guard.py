@@ -134,3 +134,28 @@ def test_a_trainers_own_loss_is_watched_too():
     with pytest.raises(safetrain.SafetrainError, match=rf"(?s)label-out-of-range.*train row {ROW} "):
         trainer.train()
     assert trainer.safetrain_report.splits == {"train": {"rows": ROWS, "skipped": 0}}
+
+
+class WithOwnHead(torch.nn.Module):
+    def __init__(self, backbone, head):
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = self.head(self.backbone(input_ids, attention_mask).last_hidden_state[:, 0])
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels)}
+
+
+def trainer_with_own_head(backbone, head, **args):
+    settings = hf.TrainingArguments("out", max_steps=1, save_strategy="no", use_cpu=True, **args)
+    collator = hf.DataCollatorWithPadding(models.tokenizer())
+    return safetrain.guard(hf.Trainer(WithOwnHead(backbone, head), settings, collator, rows.tokenised(24)))
+
+
+def test_a_bf16_backbone_with_an_fp32_head_is_rehearsed_under_the_trainers_autocast():
+    backbone = hf.BertModel(models.bert_config(), add_pooling_layer=False).to(torch.bfloat16).requires_grad_(False)
+    trainer = trainer_with_own_head(backbone, torch.nn.Linear(16, 2), bf16=True)
+
+    assert trainer.train().global_step == 1
+    assert (trainer.safetrain_report.findings, trainer.safetrain_report.dry_runs) == ([], ["passed"])

@@ -90,15 +90,33 @@ def test_two_nodes_with_separate_folders_train_one_model(safetrain, job, environ
 @pytest.mark.parametrize("script", ["torchrun.sh", "deepspeed.sh"])
 def test_a_script_passes_slurms_signal_on_and_waits_for_the_save(arguments, job, environment, script):
     argv, folder = arguments([*job, "train.epochs=100000"])
+    # A torchrun that got the signal would not wait at all.
+    environment |= {"NPROC": "2", "MAX_RESTARTS": "1", "PET_SHUTDOWN_TIMEOUT": "0"}
 
-    with started([LAUNCH / script, *argv], env={**environment, "NPROC": "2"}) as process:
+    with started([LAUNCH / script, *argv], env=environment) as process:
         wait_for_steps(process, folder)
         process.send_signal(signal.SIGUSR1)
         output = process.communicate(timeout=60)[0]
 
     done = Outcome(0, output, folder).report["steps"]["done"]
     assert [path.name for path in (folder / "checkpoints").iterdir()] == [f"step-{done:08}"]
-    assert "to resume" in output
+    assert (process.returncode, output.count("to resume")) == (128 + signal.SIGUSR1, 1)
+
+
+def test_the_slurm_script_requeues_itself_and_goes_on(arguments, job, environment, tmp_path):
+    argv, folder = arguments([*job, "train.max_steps=300", "eval.every=1000", "resume=never"])
+    for name, text in {"srun": SRUN, "scontrol": '#!/usr/bin/env bash\necho "scontrol $*"'}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    environment |= {"SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "127.0.0.1", "NPROC": "1"}
+
+    with started([LAUNCH / "slurm.sbatch", *argv], env=environment) as process:
+        [task] = [each for each in wait_for_steps(process, folder) if "safetrain.cli.supervise" in each.cmdline()]
+        task.send_signal(signal.SIGUSR1)
+        assert "scontrol requeue 7" in process.communicate(timeout=60)[0]
+    status, output = finish([LAUNCH / "slurm.sbatch", *argv], env=environment | {"SLURM_RESTART_COUNT": "1"})
+
+    assert (status, "resume  after step" in output, "scontrol" in output) == (0, True, False), output
 
 
 def test_torchrun_restarts_from_the_last_checkpoint(arguments, job, environment):
@@ -113,3 +131,26 @@ def test_torchrun_restarts_from_the_last_checkpoint(arguments, job, environment)
 
     assert (process.returncode, output.count("resume  after step")) == (0, 1), output
     assert [step["step"] for step in Outcome(0, output, folder).steps] == list(range(1, 151))
+
+
+def test_a_replacement_node_meets_the_node_that_has_restarted(arguments, job, environment):
+    """Its agent counts restarts from 0, and the surviving agent from 1."""
+    argv, folder = arguments([*job, "train.max_steps=200", "checkpoint.every=1", "eval.every=1000"])
+    elastic = ["--nnodes", "2", "--max-restarts", "3", "--rdzv-backend", "c10d", "--local-addr", "127.0.0.1"]
+    elastic += ["--rdzv-endpoint", f"127.0.0.1:{environment['MASTER_PORT']}", "--rdzv-id", "job"]
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Without it, torchrun's own agents do not meet again.
+
+    def node(is_host):
+        settings = f"is_host={is_host},keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=1"
+        return ["torchrun", *elastic, "--rdzv-conf", settings, "-m", "safetrain", *argv]
+
+    with started(node(1), env=environment) as survivor:
+        with started(node(0), env=environment):
+            wait_for_steps(survivor, folder)
+            while not list(folder.glob("checkpoints/step-*")):
+                assert survivor.poll() is None
+        status, output = finish(node(0), env=environment)
+        output += survivor.communicate(timeout=60)[0]
+
+    assert (status, survivor.returncode, output.count("resume  after step")) == (0, 0, 1), output
+    assert [step["step"] for step in Outcome(0, output, folder).steps] == list(range(1, 201))

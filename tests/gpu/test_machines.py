@@ -1,5 +1,6 @@
 """Launchers, drivers and cards."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import gpu_faults
+from tests.support.machines import SIMULATED_GPUS
 from tests.support.outcome import Outcome
 from tests.support.programs import SAFETRAIN, finish, free_port, torchrun
 
@@ -66,3 +68,15 @@ def test_one_task_for_each_node_is_warned_of(on_simulated_gpus, bert, reviews):
     outcome = on_simulated_gpus("check", f"model={bert}", f"data={reviews}", prepare=as_nodes).expect(0)
 
     assert outcome.finding("gpus-unused")["fix"] == "give srun --ntasks-per-node 2"
+
+
+def test_gpu_check_runs_its_benchmark_and_writes_the_results(tmp_path):
+    environment = {**os.environ, **SIMULATED_GPUS.variables, "CUDA_VISIBLE_DEVICES": "0"}
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "ddp", "--tiny", "--output", tmp_path / "results.json"]
+
+    status, output = finish(command, env=environment, cwd=Path(__file__).parents[2])
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert status == 0, (output, results)
+    assert results["machine"]["gpus"] == ["Simulated GPU"]
+    assert results["parts"]["ddp"]["figures"]["two ranks"]["seconds_a_step"] > 0

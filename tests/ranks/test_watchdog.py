@@ -1,15 +1,21 @@
 """A rank that dies or stalls ends the job and is named. Slow but live work does not."""
 
 import os
+import queue
 import signal
+import threading
 import time
 from itertools import count
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
-from safetrain.ranks.pulse import PREPARATION, TRAINING, Beat, Pulse
+from safetrain.ranks import blame, watchdog
+from safetrain.ranks.pulse import HANDSHAKE, PREPARATION, TRAINING, Beat, Pulse
 from safetrain.ranks.vigil import Vigil
+from safetrain.training import durable
 from tests.support import faults
 from tests.support.outcome import Outcome
 from tests.support.programs import SAFETRAIN, free_port, rank_process, started, torchrun, wait_for_steps
@@ -134,13 +140,80 @@ def test_only_preparation_may_compute_for_ever(phase, in_the_end):
     assert [stalled_at(second) for second in (1, 9, 17, 100, 102)] == [None, None, None, None, in_the_end]
 
 
-def test_a_rank_that_spins_on_its_gpu_is_busy_only_outside_a_step(monkeypatch):
+def spin_until(released):
+    """Stands at one instruction, as a wait for a GPU does."""
+    released.acquire()
+
+
+def compute_until(released):
+    while True:
+        if released.acquire(timeout=0.001) or released.acquire(timeout=0.002):
+            return
+
+
+def sync_until(released):
+    with mock.patch("os.fsync", lambda _: released.acquire()):
+        durable.write(Path("file"), b"")
+
+
+@pytest.mark.parametrize(("work", "is_busy"), [(spin_until, False), (compute_until, True), (sync_until, True)])
+def test_on_a_gpu_python_that_runs_and_a_wait_for_the_disk_are_work(monkeypatch, work, is_busy):
     clock = count()
     monkeypatch.setattr("safetrain.ranks.pulse._usage", lambda: (now := next(clock), now, 0))
-    pulse = Pulse()
+    released = threading.Semaphore(0)
+    pulses = queue.Queue()
+
+    def rank():
+        pulses.put(Pulse())
+        work(released)
+
+    thread = threading.Thread(target=rank)
+    thread.start()
+    pulse = pulses.get()
     pulse.spins_when_waiting = True
+    pulse.enter("evaluation", 1)
+    while "in acquire" not in pulse.stack()[0] or "in wait" not in pulse.stack()[0]:
+        assert thread.is_alive()
+    counts = [pulse.beat().busy for _ in range(50) if not time.sleep(0.002)]
+    released.release()
+    thread.join()
 
-    preparing = pulse.beat().busy
-    pulse.enter(TRAINING, 1)
+    assert (counts[-1] > counts[10]) == is_busy
 
-    assert (preparing, pulse.beat().busy) == (1, 1)
+
+def stalled(*ranks):
+    """The finding for ranks that are each given as their position, their collectives and whether they look waiting."""
+    answers = {rank: blame.Testimony("", waiting, [], 9, started) for rank, (_, started, waiting) in enumerate(ranks)}
+    beats = {rank: Beat(0, 0, 0, each[0], TRAINING, 3, 0, "") for rank, each in enumerate(ranks)}
+    return blame.blame(len(ranks), {}, answers, beats).findings[0]
+
+
+def test_under_nccl_a_rank_that_waits_outside_a_collective_is_not_blamed():
+    assert stalled((8, 40, False), (7, 38, True), (8, 40, False)).ranks == (1,)
+    assert stalled((7, 40, False), (7, 40, False), (7, 39, True)).ranks == (2,)
+
+
+def test_no_rank_is_blamed_when_all_wait_for_the_same_collective():
+    finding = stalled((8, 40, True), (8, 40, True))
+
+    assert (finding.ranks, finding.message) == ((), "every rank has been waiting for 9 s in training at step 3")
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_in_its_backward_pass_is_named_though_its_peer_waits_elsewhere(on_ranks, job):
+    outcome = on_ranks(*job, ENDLESS, "strategy=fsdp", prepare=faults.HangInBackward((1,), 2)).expect(3)
+
+    assert outcome.finding("rank-stalled")["ranks"] == [1]
+
+
+@pytest.mark.parametrize(("setting", "seconds"), [("auto", 120), (900, 900)])
+def test_the_handshakes_limit_can_be_raised(safetrain, bert, reviews, monkeypatch, setting, seconds):
+    vigils = []
+    monkeypatch.setattr(watchdog, "Vigil", lambda *args: vigils.append(Vigil(*args)) or vigils[0])
+    safetrain("prepare", f"model={bert}", f"data={reviews}", f"checks.stall_seconds={setting}").expect(0)
+
+    def stalled_at(second):
+        vigils[0].hear({0: Beat(second, 0, 0, 0, HANDSHAKE, None, 0, "")}, second)
+        return vigils[0].stalled_for(second)
+
+    assert [stalled_at(second) for second in (0, seconds - 1, seconds + 1)] == [None, None, seconds]

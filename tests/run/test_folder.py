@@ -39,7 +39,7 @@ def test_the_run_folder_has_its_documented_shape(safetrain, job):
         "status": "finished",
         "task": "classification",
         "splits": {"train": {"rows": 54, "skipped": 0}, "validation": {"rows": 6, "skipped": 0}},
-        "ranks": [{"rank": 0, "dry_run": "passed"}],
+        "ranks": [{"rank": 0, "dry_run": "passed", "device": outcome.config["device"].replace("cuda", "cuda:0")}],
         "checks_not_run": [],
     }
     config = outcome.config

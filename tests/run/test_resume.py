@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -14,6 +15,7 @@ import transformers as hf
 
 from benchmarks import crashes
 from safetrain.cli.main import main
+from safetrain.run import training
 from safetrain.run.lock import FolderLock
 from safetrain.tasks.base import Task
 from safetrain.training import durable, loop
@@ -342,7 +344,9 @@ def test_a_sharded_run_that_is_out_of_memory_says_how_to_resume(on_ranks, job):
     failed = on_ranks(*command, prepare=faults.OutOfMemory((1,), 3)).expect(3)
 
     assert (failed.finding("out-of-memory")["ranks"], saved_steps(failed)) == ([1], [2])
-    assert len(on_ranks(*command, *failed.pasted("out-of-memory")).expect(0).steps) == STEPS
+    printed = shlex.split(re.search(r"to resume.*?: safetrain (.*)", failed.output)[1])
+    assert printed[-1:] == failed.pasted("out-of-memory")
+    assert len(on_ranks(*printed).expect(0).steps) == STEPS
 
 
 def test_an_export_that_is_not_the_trained_model_is_not_delivered(safetrain, job, monkeypatch):
@@ -371,3 +375,11 @@ def test_a_stored_format_1_run_folder_resumes(safetrain):
     assert "already finished" in safetrain(*expected["command"], "output_dir=finished", "device=cpu").expect(0).output
     scored = safetrain("eval", "model=finished/model", "data=rows.jsonl", "device=cpu").expect(0)
     assert scored.report["metrics"]["test"]["loss"] == pytest.approx(expected["final"], abs=1e-4)
+
+
+def test_a_guess_at_a_slow_save_does_not_end_a_run_that_has_time(safetrain, job, monkeypatch):
+    monkeypatch.setattr(training, "checkpoint_bytes", lambda *_: 84 * 10**9)  # As for 7B parameters.
+
+    outcome = safetrain(*job, "train.max_time=25m", "checkpoint.every=auto").expect(0)
+
+    assert (outcome.report["status"], len(outcome.steps)) == ("finished", STEPS)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from safetrain.strategies import accelerator
+from safetrain.strategies import accelerator, hardware
 from safetrain.strategies.fsdp import Fsdp
 from safetrain.strategies.zero import Zero
 from tests.support import rows
@@ -153,3 +153,14 @@ def test_adafactor_is_the_same_on_two_ranks(safetrain, on_ranks, job):
     one, two = safetrain(*command).expect(0), on_ranks(*command).expect(0)
 
     assert [s["loss"] for s in two.steps] == pytest.approx([s["loss"] for s in one.steps], abs=1e-5)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees this machine's GPU")
+def test_a_gpu_that_torch_does_not_see_is_warned_of(safetrain, job, tmp_path, monkeypatch):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    outcome = safetrain("check", *job, "device=auto").expect(0)
+
+    assert safetrain("check", *job, *outcome.pasted("gpus-unused")).codes == []

@@ -211,3 +211,9 @@ def on_file_operations(folder, act):
 
     sys.addaudithook(hook)
     return lambda: busy.append(None)
+
+
+class HangInBackward(AtStep):
+    def strike(self, terms):
+        terms["labels"].register_hook(lambda _: time.sleep(3600))
+        return terms

@@ -18,7 +18,7 @@ class Machine:
         if self.name != "simulated":
             return {}
         path = os.pathsep.join(filter(None, [str(SIMULATOR), os.environ.get("PYTHONPATH")]))
-        return {"PYTHONPATH": path, "SIMULATED_GPUS": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
+        return {"PYTHONPATH": path, "SIMULATED_GPUS": "2", "CUDA_VISIBLE_DEVICES": "0,1", "TORCHDYNAMO_DISABLE": "1"}
 
 
 CPU = Machine("cpu", "cpu")

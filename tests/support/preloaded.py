@@ -1,8 +1,8 @@
-"""Imported once by a fork server, so that each rank starts in a moment. Nothing here may start CUDA."""
+"""Imported once by a fork server, so that each rank starts in a moment."""
 
 import gc
-import os
 
+import deepspeed.runtime.zero.muon.muon_optimizer
 import peft  # noqa: F401
 import sacrebleu  # noqa: F401
 import sklearn.metrics  # noqa: F401
@@ -12,12 +12,8 @@ import safetrain.run.commands
 import safetrain.strategies.fsdp  # noqa: F401
 import tests.support.faults  # noqa: F401
 
-# Importing DeepSpeed would start a real GPU, and CUDA does not survive a fork.
-if "DS_ACCELERATOR" in os.environ:
-    import deepspeed.runtime.zero.muon.muon_optimizer
-
-    # DeepSpeed takes over a second to find these out, and remembers them.
-    assert deepspeed.ops.__compatible_ops__
+# DeepSpeed takes over a second to find these out, and remembers them.
+assert deepspeed.ops.__compatible_ops__
 
 # Collecting garbage would touch, and so copy, every page of these modules in every rank.
 gc.freeze()

@@ -6,6 +6,7 @@ import pkgutil
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
@@ -15,7 +16,6 @@ from safetrain.cli.launch import rank_environment
 from safetrain.ranks.world import LAUNCHER_PID
 from tests.support.machines import CPU, REAL_GPUS
 
-_CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = "tests.support.preloaded"
 _TIME_LIMIT = 120
 
@@ -26,20 +26,27 @@ def _fork_server(machine):
     server = forkserver.ForkServer()
     server.set_forkserver_preload([_PRELOADED])
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-        os.environ.update(machine.variables, TORCH_CPP_LOG_LEVEL="ERROR", OMP_NUM_THREADS="1")
-        if machine == REAL_GPUS:
-            os.environ.pop("DS_ACCELERATOR", None)
-            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-        else:
-            os.environ["DS_ACCELERATOR"] = machine.device
+        os.environ.update(machine.variables, DS_ACCELERATOR=machine.device)
+        os.environ.update(TORCH_CPP_LOG_LEVEL="ERROR", OMP_NUM_THREADS="1")
         server.ensure_running()
     return server
 
 
-def _rank_main(argv, environment, log, prepare):
+@contextmanager
+def _process_class(machine):
+    """On real GPUs each rank starts afresh: an import may start CUDA, which does not survive a fork."""
+    if machine == REAL_GPUS:
+        yield multiprocessing.get_context("spawn").Process
+        return
+    with mock.patch.object(forkserver, "connect_to_new_process", _fork_server(machine).connect_to_new_process):
+        yield multiprocessing.get_context("forkserver").Process
+
+
+def _rank_main(argv, environment, log, prepare, machine):
     from safetrain.cli.main import run
 
-    assert _PRELOADED in sys.modules, "the fork server hides import errors, and ranks then take seconds to start"
+    assert machine == REAL_GPUS or _PRELOADED in sys.modules, "the fork server has hidden an import error"
+    os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
@@ -64,8 +71,7 @@ def run_ranks(argv, count, prepare=None, machine=CPU):
     `prepare(rank)` runs first in each, to plant a fault; it must be importable. A `count` of None is one process that
     no launcher started.
     """
-    connect = _fork_server(machine).connect_to_new_process
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(forkserver, "connect_to_new_process", connect):
+    with tempfile.TemporaryDirectory() as folder, _process_class(machine) as process_class:
         log = Path(folder) / "log"
         log.touch()
         ranks = []
@@ -74,7 +80,7 @@ def run_ranks(argv, count, prepare=None, machine=CPU):
                 environment = rank_environment(rank, count, Path(folder) / "store") if count else dict(os.environ)
                 environment.pop(LAUNCHER_PID, None)
                 environment |= machine.variables
-                ranks.append(_CONTEXT.Process(target=_rank_main, args=(argv, environment, log, prepare)))
+                ranks.append(process_class(target=_rank_main, args=(argv, environment, log, prepare, machine)))
                 ranks[-1].start()
             deadline = time.monotonic() + _TIME_LIMIT
             for process in ranks:
