@@ -28,6 +28,8 @@ srun bash -c 'exec python -P -m safetrain.cli.supervise torchrun --nnodes "$SLUR
   --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" -m safetrain "$@"' safetrain "$@" || status=$?
 
 # Five minutes before the time limit Slurm sends SIGUSR1, and the ranks save. Slurm itself requeues only after
-# preemption or the failure of a node.
-if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+# preemption or the failure of a node. The limit ends a job that never gets as far as a checkpoint.
+if [ "$status" -eq $((128 + $(kill -l USR1))) ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_REQUEUES:-20}" ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
 exit "$status"

@@ -24,8 +24,10 @@ def supervise(command: Sequence[str], save_seconds: float) -> int:
     """Returns the launcher's exit status, or 128 plus the number of the signal that stopped the ranks."""
     received: list[int] = []
     signalled: set[psutil.Process] = set()
-    # Some clusters set RANK for each node. It is to mark only the processes that the launcher starts as ranks.
+    # Ranks are recognised by their RANK variable, so the launcher must not inherit one from the cluster.
     environment = {name: value for name, value in os.environ.items() if name != "RANK"}
+    # Some Slurm sites signal every process of a job. The launcher inherits this, and would otherwise die of it.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     # In a process group of its own, the launcher does not get the terminal's Ctrl-C.
     launcher = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)
 
@@ -43,7 +45,9 @@ def supervise(command: Sequence[str], save_seconds: float) -> int:
     if not received:
         return launcher.returncode if launcher.returncode >= 0 else SIGNALLED - launcher.returncode
     psutil.wait_procs(list(signalled), save_seconds)
-    launcher.terminate()  # Otherwise torchrun may take the ranks' exit for a failure, and restart them.
+    # Otherwise torchrun may restart the ranks. DeepSpeed's launcher is two processes, so the whole group is told.
+    with suppress(ProcessLookupError):
+        os.killpg(launcher.pid, signal.SIGTERM)
     return DONE if launcher.wait() == DONE else SIGNALLED + received[0]
 
 

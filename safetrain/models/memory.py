@@ -17,6 +17,8 @@ def is_out_of_main_memory(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.distributed.DistError):
+        return False  # NCCL's own allocation has failed, and its communicator cannot be used again.
     if isinstance(error, torch.OutOfMemoryError) or is_out_of_main_memory(error):
         return True
     return isinstance(error, RuntimeError) and any(each in str(error) for each in _DEVICE_MEMORY)

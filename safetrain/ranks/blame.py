@@ -44,7 +44,7 @@ def blame(
 
 
 def died(ranks: list[int], beats: Mapping[int, Beat]) -> Ending:
-    message = f"a rank died without a word in {_furthest_place(beats)}"
+    message = f"a rank died without an error message in {_furthest_place(beats)}"
     fix = "look for a kill or a crash in that machine's log; if memory ran out, lower train.micro_batch_tokens"
     return _ending(Finding("rank-failed", "error", message, fix, ranks=tuple(ranks)))
 
@@ -69,7 +69,7 @@ def _stalled(answers: Mapping[int, Testimony], beats: Mapping[int, Beat], limit:
         return _ending(Finding("collective-failed", "error", message, fix, ranks=tuple(ranks)), stacks)
     if len(ranks) == len(answers) and all(answer.waiting for answer in answers.values()):
         message = f"every rank has been waiting for {limit:g} s in {beats[ranks[0]].place}"
-        why = "all have started the same collectives, so a GPU or the network has stopped and not one rank's code"
+        why = "all have started the same collectives, which points to a GPU or the network"
         return _ending(Finding("rank-stalled", "error", message, NETWORK_ADVICE, why), stacks)
     message = f"a rank has made no progress for {limit:g} s in {beats[ranks[0]].place}"
     fix = "read its stack; if the work is only slow, raise checks.stall_seconds"

@@ -19,7 +19,13 @@ PREPARATION, HANDSHAKE, DRY_RUN, TRAINING = "preparation", "the test collective"
 _BUSY_CPU_SHARE = 0.1
 _BUSY_BYTES_A_SECOND = 100_000
 # A main thread whose innermost frame is in one of these is waiting for other ranks.
-_WAITING_PLACES = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "deepspeed/", "safetrain/ranks/")
+_WAITING_PLACES = (
+    "torch/distributed/",
+    "torch/autograd/",
+    "torch/nn/parallel/",
+    "-packages/deepspeed/",
+    "safetrain/ranks/",
+)
 # A main thread anywhere inside one of these is waiting for a disk. An fsync uses no CPU time and counts no bytes.
 _STORAGE_PLACES = ("safetrain/training/durable.py", "/shutil.py", "/safetensors/")
 

@@ -40,7 +40,7 @@ class Ddp(NativeEngine):
     def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
         super().__init__(model, make_optimizer, hardware, config)
         model.to(hardware.device)
-        # Between GPUs, finding the touched rows would cost a wait for the device, and sending all of them little.
+        # On GPUs it is cheaper to send a whole embedding matrix than to wait for the device to list its touched rows.
         self._tables = lookup_tables(model) if hardware.world.size > 1 and hardware.device.type == "cpu" else []
         self._wrap()
         self.optimizer = make_optimizer(model.parameters())
@@ -81,7 +81,7 @@ class Ddp(NativeEngine):
 
     def abandon_step(self) -> None:
         if self._buckets and not self._buckets.finish_reduction():
-            # This pass reaches every parameter, and needs no memory.
+            # This pass joins the other ranks' all-reduces. It reaches every parameter, and needs no memory.
             self._wrapped(lambda model: sum(parameter.sum() for parameter in self._reduced)).backward()
         self._reduce_tables()
 

@@ -42,6 +42,8 @@ class Zero(Engine):
         self._deepspeed = deepspeed = _deepspeed(hardware)
         settings = engine_config(config, hardware)
         deepspeed.init_distributed(str(dist.get_backend()), auto_mpi_discovery=False, verbose=False)
+        # DeepSpeed would clone the group, with torch's default time-out and out of the watchdog's sight.
+        deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
         # Before any weight is sharded, while its shape still says whether it decays.
         self.optimizer = make_optimizer(model.parameters())
         # DeepSpeed takes its fp32 copy from the rounded weights, so the true ones are kept to put back.

@@ -10,6 +10,8 @@ from torch import Tensor
 
 # Logits held at once.
 _CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
+# The head's gradient is a sum over a chunk's tokens that no loss scale has touched, and could overflow fp16.
+_FP16_HEADROOM = 128
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ def _chunks(
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    if total is None:
-        return (left @ right).float()
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+    if total is not None and left.dtype == total.dtype:
+        return total.addmm_(left, right)
+    if left.dtype == torch.float16:
+        product = (left @ (right / _FP16_HEADROOM)).float().mul_(_FP16_HEADROOM)
+    else:
+        product = left @ right
+    return product.float() if total is None else total.add_(product)

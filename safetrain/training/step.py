@@ -120,7 +120,7 @@ def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], total
     if too_large:
         release_memory()
         engine.abandon_step()
-    pulse.reach(position + 2)  # Also for a rank that never got to its last micro-batch.
+    pulse.reach(position + 2)  # Past the last forward and the last backward pass, even if it ran neither.
     return engine.total([loss, too_large > 0, too_large])
 
 
@@ -139,9 +139,8 @@ def _tokens_to_retry(job: Job, engine: Engine, batch: Batch, error: Exception) -
 
 def _shrink(job: Job, step: int, too_large: int) -> None:
     job.token_budget = max(too_large // 2, 1)
-    message = (
-        f"a pass of {too_large:,} tokens did not fit in memory in step {step}, so passes now take {job.token_budget:,}"
-    )
+    message = f"a micro-batch of {too_large:,} tokens did not fit in memory in step {step}"
+    message += f", so the run goes on with train.micro_batch_tokens={job.token_budget}"
     job.tell([Finding("out-of-memory", "note", message, why="the step is run again, with the same rows and loss")])
 
 

@@ -25,13 +25,14 @@ _LARGE_LOGIT = 2.0**30
 
 @dataclass
 class _Request:
-    """`places` count over the flattened batch, and are None once the hidden states have been picked.
+    """`places` count over the batch's `positions`, and are None once the hidden states have been picked.
 
     `replace_head` is called instead of a linear head's forward.
     """
 
     places: Tensor | None
     replace_head: Callable[[nn.Linear, Tensor], Tensor] | None
+    positions: int = 0
 
 
 # A model does not hand keywords to its head. Each of DataParallel's threads has a value of its own.
@@ -75,12 +76,13 @@ def score_targets(
     places = to_device(found, inputs["input_ids"].device)
     labels = to_device(flat[found].clip(0), places.device)
     if transform is None:
-        logits = _logits(model, inputs, _Request(places, None))[0]
+        logits = _logits(model, inputs, _Request(places, None, targets.size))[0]
         loss = F.cross_entropy(logits.float(), labels)
         best = None if torch.is_grad_enabled() else logits.argmax(-1)
     else:
         results: list[Any] = []
-        zero = _logits(model, inputs, _Request(places, partial(_loss_in_chunks, labels, transform, results)))
+        replace_head = partial(_loss_in_chunks, labels, transform, results)
+        zero = _logits(model, inputs, _Request(places, replace_head, targets.size))
         total, best = results
         loss = (total + zero.reshape(()) / transform.scale) / len(found)
     if best is not None:
@@ -119,6 +121,9 @@ def _picked(hidden: Tensor) -> Tensor:
     request = _REQUEST.get()
     if request is None or request.places is None:
         return hidden
+    if hidden.shape[:2].numel() < request.positions:
+        # On a GPU an index out of range would end the CUDA context.
+        raise ValueError(f"the head gets {hidden.shape[:2].numel()} positions for {request.positions} labels")
     picked = hidden.flatten(0, 1).index_select(0, request.places)[None]
     request.places = None
     return picked

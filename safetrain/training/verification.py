@@ -1,7 +1,7 @@
 """Verifying each fast path against the plain padded pass, on the user's model and rows."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from safetrain.findings import Finding
 from safetrain.findings.text import describe_error
 from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.strategies.base import Engine, batch_norms
-from safetrain.tasks.batch import Batch
+from safetrain.tasks.batch import IGNORED, Batch
 from safetrain.training.fast_paths import DESCRIPTIONS, FastPaths
 from safetrain.training.job import Job
 from safetrain.training.measurement import Measurement, Pass, measure
@@ -22,6 +22,7 @@ from safetrain.training.target_head import measure_transform
 # reference holds all logits, so they are verified on short rows. Attention's paths are verified on the longest.
 _ON_SHORT_ROWS = {"by_length": (), "host_masks": (), "targets_only": (), "in_chunks": ("targets_only",)}
 _ON_LONG_ROWS = {"padding_free": (), "one_kernel": ("padding_free", "host_masks"), "scored_only": ("padding_free",)}
+_SHORT_ROW = 256
 _PARTS = {"loss": "the loss", "hidden": "the last layer's output", "gradient": "the gradient"}
 # Relative differences that always pass.
 _NEGLIGIBLE = {"loss": 2e-5, "hidden": 1e-3, "gradient": 1e-3}
@@ -39,7 +40,7 @@ class _Reference:
 class Verifier:
     """Every rank runs the same rows, and a path must pass on all.
 
-    In training it runs backward passes too. They leave traces in a sharded `engine`, which may then only rehearse.
+    In training it runs backward passes. These change a sharded `engine`'s optimizer, so it must not train afterwards.
     """
 
     def __init__(self, job: Job, new_engine: Callable[[], Engine]) -> None:
@@ -65,8 +66,8 @@ class Verifier:
 
     def _verify_on_short_rows(self, candidates: FastPaths) -> None:
         rows = self._short_rows()
-        batch = self._collate(rows)
-        halves = [self._collate(part) for part in np.array_split(rows, min(len(rows), 2))]
+        batch = self._cropped(self._collate(rows))
+        halves = [self._cropped(self._collate(part)) for part in np.array_split(rows, min(len(rows), 2))]
         reference = self._exact_reference(batch)
         for name in _ON_SHORT_ROWS:
             if self._is_due(name, candidates):
@@ -89,6 +90,20 @@ class Verifier:
 
     def _collate(self, rows: Ints) -> Batch:
         return self._job.collate(self._job.splits[self._split], rows, (0, 0))
+
+    def _cropped(self, batch: Batch) -> Batch:
+        """Cuts a language model's rows short. All logits of even the shortest rows may not fit in memory."""
+        task = self._job.task
+        if not task.head.writes_words or task.has_targets or batch.inputs["input_ids"].shape[1] <= _SHORT_ROW:
+            return batch
+        arrays = {
+            name: (each[:, :_SHORT_ROW] if each.dim() > 1 else each).numpy() for name, each in batch.inputs.items()
+        }
+        lost_its_targets = (arrays["labels"] == IGNORED).all(axis=1, keepdims=True) & (arrays["attention_mask"] != 0)
+        arrays["labels"] = np.where(lost_its_targets, arrays["input_ids"], arrays["labels"])
+        return task.batch_of(
+            arrays, batch.row_tokens.clip(max=_SHORT_ROW), self._job.splits[self._split], batch.indices
+        )
 
     def _distinct_lengths(self) -> tuple[Ints, Ints]:
         """Returns one row of each length among those that may share a batch, shortest first, and their lengths."""
@@ -130,7 +145,7 @@ class Verifier:
     def _reference(self, run: Pass) -> _Reference:
         result = self._attempt(run)
         if isinstance(result, Exception) and run.paths == FastPaths() and not is_out_of_memory(result):
-            raise result  # That is no fault of a path's.
+            raise result  # The model fails with no fast path on.
         return _Reference(run, result)
 
     def _attempt(self, run: Pass) -> Measurement | Exception:
@@ -157,7 +172,8 @@ class Verifier:
     def _verify(self, name: str, reference: _Reference, batches: list[Batch]) -> None:
         paths = replace(self._chosen, **{name: True})  # type: ignore[arg-type]
         if name == "in_chunks":
-            with torch.no_grad(), self.engine.autocast():
+            # If this raises, the chunks are verified with no transform, and that says what is wrong.
+            with torch.no_grad(), self.engine.autocast(), suppress(ValueError, IndexError):
                 inputs = self._job.task.model_inputs(self.engine.placed(batches[0]))
                 paths = replace(paths, logit_transform=measure_transform(self.engine.model, inputs))
         run = replace(reference.run, batches=batches, paths=paths)
@@ -203,7 +219,7 @@ class Verifier:
             return "the model normalises over each batch"
         settings = self._job.config.model
         if name == "targets_only" and self._is_half(reference.run) and (settings.target or settings.trust_remote_code):
-            return "in half precision a loss of the model's own could not be told from the usual one"
+            return "the model may have a custom loss, which half precision cannot tell from cross-entropy"
         for part, distance in distances.items():
             noise = max((reference.noise or {}).get(part, 0), self._rounding(reference.run))
             if not distance <= max(_NEGLIGIBLE[part], _NOISE_MARGIN * noise):

@@ -4,8 +4,11 @@ import os
 import shutil
 import signal
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.outcome import Outcome
@@ -33,6 +36,15 @@ def job(bert, reviews):
 def environment(tmp_path):
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     return {**os.environ, "PATH": path, "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+
+
+def descendants(process):
+    members = []
+    for member in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            member.info = {"cmdline": member.cmdline()}
+            members.append(member)
+    return members
 
 
 def assert_one_model(outcome, alone):
@@ -111,8 +123,9 @@ def test_the_slurm_script_requeues_itself_and_goes_on(arguments, job, environmen
     environment |= {"SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "7", "SLURMD_NODENAME": "127.0.0.1", "NPROC": "1"}
 
     with started([LAUNCH / "slurm.sbatch", *argv], env=environment) as process:
-        [task] = [each for each in wait_for_steps(process, folder) if "safetrain.cli.supervise" in each.cmdline()]
-        task.send_signal(signal.SIGUSR1)
+        for member in wait_for_steps(process, folder):
+            if member.name() != "bash" and "srun" not in member.name():  # As on a site that signals every process.
+                member.send_signal(signal.SIGUSR1)
         assert "scontrol requeue 7" in process.communicate(timeout=60)[0]
     status, output = finish([LAUNCH / "slurm.sbatch", *argv], env=environment | {"SLURM_RESTART_COUNT": "1"})
 
@@ -154,3 +167,17 @@ def test_a_replacement_node_meets_the_node_that_has_restarted(arguments, job, en
 
     assert (status, survivor.returncode, output.count("resume  after step")) == (0, 0, 1), output
     assert [step["step"] for step in Outcome(0, output, folder).steps] == list(range(1, 201))
+
+
+def test_a_signal_before_the_ranks_have_started_leaves_no_process(arguments, job, environment):
+    with started([LAUNCH / "deepspeed.sh", *arguments(job)[0]], env={**environment, "NPROC": "2"}) as process:
+        # DeepSpeed's runner starts a second process, and that starts the ranks.
+        while not any("deepspeed.launcher.launch" in each.info["cmdline"] for each in descendants(process)):
+            assert process.poll() is None
+            time.sleep(0.1)
+        members = descendants(process)
+        process.send_signal(signal.SIGTERM)
+        process.communicate(timeout=60)
+
+    assert process.returncode == 128 + signal.SIGTERM
+    assert not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in members)

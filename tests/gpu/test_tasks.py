@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+import transformers as hf
 
-from tests.support import gpu_faults
+from tests.support import gpu_faults, models
 from tests.support.jobs import JOBS
 
 SHORT = ["train.batch_size=7", "train.max_steps=3", "train.lr=1e-2", "train.optimizer=sgd", "generate.max_new_tokens=4"]
@@ -97,3 +99,14 @@ def test_the_simulator_notices_a_tensor_left_on_the_cpu(on_simulated_gpus, job_o
     outcome = on_simulated_gpus(*job_of("classification")[0], ranks=None, prepare=gpu_faults.leave_labels_on_the_cpu)
 
     assert "Expected all tensors to be on the same device" in outcome.refused("dry-run-failed")["message"]
+
+
+def test_a_frozen_backbone_stays_in_its_checkpoints_bf16(safetrain, on_gpus, tmp_path):
+    config = models.llama_config()
+    folder = models.save(tmp_path / "half", lambda _: hf.LlamaForCausalLM(config).bfloat16(), config, models.letters())
+    command = [f"model={folder}", f"data={JOBS['causal_lm'].write()[0]}", *SHORT, "adapter=lora", "adapter.merge=true"]
+
+    trained = on_gpus(*command)
+
+    assert losses(trained) == pytest.approx(losses(safetrain(*command, "device=cpu")), rel=0.05)
+    assert {weight.dtype for weight in trained.weights.values()} == {torch.float32}

@@ -184,3 +184,35 @@ def test_batches_that_are_made_ahead_are_the_same(safetrain, roberta, reviews, m
     monkeypatch.setattr(feed.Feed, "__init__", lambda self, job, _: plain(self, job, torch.device("mps")))
 
     torch.testing.assert_close(safetrain(*command).weights, expected, atol=0, rtol=0)
+
+
+def test_the_heads_gradient_does_not_overflow_fp16_before_it_is_averaged():
+    hidden = torch.full((1000, 4), 200.0).half()
+    weight = torch.zeros(8, 4, dtype=torch.float16, requires_grad=True)
+    labels = torch.zeros(1000, dtype=torch.int64)
+
+    (chunked_loss.ChunkedLoss.apply(hidden, weight, None, labels, chunked_loss.LogitTransform()) / 1000).backward()
+
+    assert weight.grad[:, 0].tolist() == pytest.approx([-175, *[25] * 7], rel=1e-2)
+
+
+def test_verification_never_holds_all_logits_of_a_long_row(safetrain, tmp_path, monkeypatch):
+    folder = models.save(tmp_path / "llama", hf.LlamaForCausalLM, models.llama_config(vocab_size=64))
+    rng = random.Random(0)
+    ids = [rows.token_ids(rng, 600) for _ in range(4)]
+    data = [{"input_ids": each, "labels": [-100] * 500 + each[500:]} for each in ids]
+    loss = hf.LlamaForCausalLM.loss_function.fget
+    widths = []
+
+    def recording(model):
+        return lambda logits, **rest: (
+            widths.append(logits.shape[1] * logits.requires_grad) or loss(model)(logits, **rest)
+        )
+
+    monkeypatch.setattr(hf.LlamaForCausalLM, "loss_function", property(recording))
+    command = [f"model={folder}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}", "data.validation_fraction=0"]
+
+    outcome = safetrain("check", *command, "task=causal_lm").expect(0)
+
+    assert "the loss in chunks" in outcome.output
+    assert max(widths) == 256
