@@ -1,4 +1,4 @@
-"""Faults of the catalogue, each planted in the arguments of a Trainer. With `fault=False` each is its own cure."""
+"""Faults of the catalogue, each planted in the arguments of a Trainer. With `fault=False` each is its own fix."""
 
 import random
 import tempfile

@@ -18,8 +18,8 @@ import torch
 import transformers as hf
 
 from safetrain.cli.main import main
-from safetrain.run import preparation
-from safetrain.tasks.base import Task
+from safetrain.commands.preflight import preparation
+from safetrain.tasks.core.base import Task
 from safetrain.training import loop
 from safetrain.training.plan import Plan
 from tests.support.gpu_faults import share_the_first_gpu

@@ -29,7 +29,7 @@ from tests.support.programs import free_port
 
 ROBERTA, GPT, TINY = "distilbert/distilroberta-base", "distilbert/distilgpt2", "google/bert_uncased_L-2_H-128_A-2"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["benchmarks.sides", "safetrain.run.commands", "transformers.trainer"])
+CONTEXT.set_forkserver_preload(["benchmarks.sides", "safetrain.commands.execute", "transformers.trainer"])
 TRAINER_SCRIPT = """
 import sys, datasets, transformers as hf
 name, path, folder, device = sys.argv[1:]

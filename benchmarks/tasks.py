@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from safetrain.cli.main import main
+from safetrain.commands.preflight.preparation import prepare_rows
 from safetrain.config.compose import ConfigFile, compose
 from safetrain.config.validate import validate
-from safetrain.data.locate import locate
+from safetrain.data.locating.locate import locate
 from safetrain.findings import Report
-from safetrain.run.preparation import prepare_rows
 
 TINY, GPT = "model=google/bert_uncased_L-2_H-128_A-2", "model=distilbert/distilgpt2"
 NTREX = "data=ntrex/newstest2019-ref.deu.txt data.target_file=ntrex/newstest2019-src.eng.txt"

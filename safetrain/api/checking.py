@@ -9,25 +9,25 @@ from torch import nn
 
 from safetrain.api.sources import STREAMED_ROWS, Source, padding_collator, splits_of
 from safetrain.api.state import state_kept
-from safetrain.checks.inspector import Inspector
-from safetrain.checks.sheet import Sheet
-from safetrain.checks.slips import Tally
-from safetrain.checks.subject import Subject
-from safetrain.checks.survey import WRONG_LESSONS, Collate, Survey
-from safetrain.checks.trainable import rehearse
+from safetrain.checks.behaviour.batch_checker import BatchChecker
+from safetrain.checks.behaviour.checked_model import CheckedModel
+from safetrain.checks.behaviour.failures import Tally
+from safetrain.checks.behaviour.named_batch import NamedBatch
+from safetrain.checks.behaviour.trainable import rehearse
+from safetrain.checks.behaviour.weights import weight_findings
+from safetrain.checks.survey import STILL_RUNS, Collate, Survey
 from safetrain.checks.verdict import fails_as_replica, row_findings, tokenizer_findings, unused_columns
 from safetrain.checks.waivers import waive
-from safetrain.checks.weights import weight_findings
 from safetrain.config.schema import ChecksConfig
 from safetrain.config.validate import check_waivers
+from safetrain.distributed.outcome import DONE, STOPPED, Outcome, combine
 from safetrain.findings import Finding, Report, SafetrainError, refusal, usage_error
 from safetrain.findings.text import describe_error
 from safetrain.models.calling import Forward, argument_names
 from safetrain.models.limits import Limits, stated_context
-from safetrain.models.probe import CannotProbeError, find_limits
+from safetrain.models.probing.probe import CannotProbeError, find_limits
+from safetrain.models.probing.prober import Prober
 from safetrain.models.randomness import random_state_kept
-from safetrain.models.twin import Twin
-from safetrain.ranks.ending import DONE, STOPPED, Ending, combine
 from safetrain.strategies.replicas import is_stock_data_parallel
 
 
@@ -47,26 +47,26 @@ def check(
     waivers = waivers_of(allow)
     if not isinstance(batch_size, int) or batch_size < 1:
         raise usage_error(f"batch_size cannot be {batch_size!r}", "give a number of rows, such as 8")
-    subject = Subject(_module(model), forward, tokenizer)
-    collate = collator or padding_collator(subject)
+    checked = CheckedModel(_module(model), forward, tokenizer)
+    collate = collator or padding_collator(checked)
     sources = {split: Source.of(data, collate, batch_size) for split, data in splits_of(dataset).items()}
     sources = {split: replace(each, collate=collator or each.collate) for split, each in sources.items()}
-    report = examine_all(Survey(Inspector(subject)), sources)
+    report = examine_all(Survey(BatchChecker(checked)), sources)
     report.findings += weight_findings(model)
     return settled(report, waivers)
 
 
 def dry_run(model: nn.Module, batch: Any, forward: Forward | None = None) -> Report:
     """Check one batch, and run it forward and backward on a copy. Call it on every rank: all get the same report."""
-    subject, tally, report = Subject(_module(model), forward), Tally(), Report(dry_runs=["failed"])
+    checked, tally, report = CheckedModel(_module(model), forward), Tally(), Report(dry_runs=["failed"])
     with random_state_kept():
         try:
-            sheet = subject.sheet(batch)
-            for slip in Inspector(subject).inspect(sheet):
+            sheet = checked.sheet(batch)
+            for slip in BatchChecker(checked).inspect(sheet):
                 tally.add(slip, "batch", slip.place)
-            report.findings += row_findings(subject, tally)
-            if all(each.severity != "error" or each.code in WRONG_LESSONS for each in report.findings):
-                _rehearse(subject, [sheet], report)
+            report.findings += row_findings(checked, tally)
+            if all(each.severity != "error" or each.code in STILL_RUNS for each in report.findings):
+                _rehearse(checked, [sheet], report)
             report.findings += weight_findings(model)
         except Exception as error:  # The other ranks are waiting for this one's verdict.
             report.findings.append(failure(error))
@@ -76,10 +76,10 @@ def dry_run(model: nn.Module, batch: Any, forward: Forward | None = None) -> Rep
 def limits(model: nn.Module) -> Limits:
     """The longest rows and the largest ids that run, found by experiment on a weightless copy."""
     with random_state_kept():
-        twin = Twin.of(_module(model))
+        prober = Prober.of(_module(model))
         inputs = [name for name in argument_names(model) if name == "token_type_ids"]
         try:
-            return find_limits(twin, inputs, stated_context(twin.config))
+            return find_limits(prober, inputs, stated_context(prober.config))
         except CannotProbeError as error:
             message = "the model does not run on token ids alone without its weights, so its limits cannot be probed"
             fix = "safetrain.check(model, dataset) learns them from your own batches"
@@ -88,21 +88,21 @@ def limits(model: nn.Module) -> Limits:
 
 def examine_all(survey: Survey, sources: Mapping[str, Source], rank: int = 0) -> Report:
     """All that rows and batches show. Each rank rehearses a batch of its own."""
-    subject, report = survey.inspector.subject, Report(dry_runs=["not run"])
+    checked, report = survey.checker.checked, Report(dry_runs=["not run"])
     with random_state_kept(), state_kept(*(part for each in sources.values() for part in (each.rows, each.collate))):
         for split, source in sources.items():
             _survey(survey, split, source, report, rank)
-        found = row_findings(subject, survey.tally)
+        found = row_findings(checked, survey.tally)
         found += survey.findings() if survey.splits else []
-        report.findings += found + tokenizer_findings(subject, survey.inspector.conventions.generates, found)
-        if survey.sound and survey.largest is not None:
-            _rehearse(subject, list(dict.fromkeys([survey.sound[-1], survey.largest])), report, survey.highest_id)
+        report.findings += found + tokenizer_findings(checked, survey.checker.conventions.generates, found)
+        if survey.valid and survey.largest is not None:
+            _rehearse(checked, list(dict.fromkeys([survey.valid[-1], survey.largest])), report, survey.highest_id)
         else:
-            report.checks_not_run["dry run"] = "no batch is sound"
-    if error := survey.inspector.twin_failure:
+            report.checks_not_run["dry run"] = "no batch is valid"
+    if error := survey.checker.weightless_failure:
         message = "the model does not run without its weights, so the real one was watched"
         report.findings.append(Finding("limits-unknown", "note", message, why=describe_error(error)))
-    subject.forget_weights()
+    checked.forget_weights()
     return report
 
 
@@ -126,21 +126,21 @@ def _survey(survey: Survey, split: str, source: Source, report: Report, rank: in
     elif source.is_stream and rows == STREAMED_ROWS:
         report.checks_not_run[f"scan of the {split} split past row {rows}"] = as_they_pass
     if rows and survey.names and len(survey.splits) == 1:
-        report.findings += unused_columns(survey.inspector.subject, split, next(source.groups(split))[0], survey.names)
+        report.findings += unused_columns(survey.checker.checked, split, next(source.groups(split))[0], survey.names)
 
 
-def _rehearse(subject: Subject, sheets: Sequence[Sheet], report: Report, highest_id: int = 0) -> None:
-    assert subject.model is not None
-    if subject.real is None:
-        report.dry_runs, report.checks_not_run["dry run"] = ["not run"], subject.why_not_runnable or ""
+def _rehearse(checked: CheckedModel, sheets: Sequence[NamedBatch], report: Report, highest_id: int = 0) -> None:
+    assert checked.model is not None
+    if checked.real is None:
+        report.dry_runs, report.checks_not_run["dry run"] = ["not run"], checked.why_not_runnable or ""
         return
-    results = [rehearse(subject, sheet, highest_id) for sheet in sheets]
+    results = [rehearse(checked, sheet, highest_id) for sheet in sheets]
     if None in results:
         report.checks_not_run["backward pass"] = "the model gives no loss; pass forward=lambda model, batch: loss"
     found = {finding.code: finding for result in reversed(results) for finding in result or ()}
-    if not any(each.requires_grad for each in subject.model.parameters()):
+    if not any(each.requires_grad for each in checked.model.parameters()):
         found.pop("untrained-new-weights", None)
-    if is_stock_data_parallel(subject.model) and fails_as_replica(subject, sheets[0]):
+    if is_stock_data_parallel(checked.model) and fails_as_replica(checked, sheets[0]):
         message = "the forward pass asks for the model's parameters, and a replica of nn.DataParallel has none"
         why = 'on two GPUs this is "StopIteration in replica 0"'
         report.findings.append(
@@ -173,10 +173,10 @@ def across_ranks(report: Report) -> Report:
         return report
     reports: list[Any] = [None] * size
     dist.all_gather_object(reports, report)
-    endings = {rank: Ending(DONE if each.ok else STOPPED, tuple(each.findings)) for rank, each in enumerate(reports)}
+    outcomes = {rank: Outcome(DONE if each.ok else STOPPED, tuple(each.findings)) for rank, each in enumerate(reports)}
     return replace(
         report,
-        findings=list(combine(endings, size).findings),
+        findings=list(combine(outcomes, size).findings),
         status="checked" if all(each.ok for each in reports) else "refused",
         dry_runs=[each.dry_runs[0] for each in reports],
         devices=[each.devices[0] for each in reports] if report.devices else [],

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.data import get_worker_info
 
 from safetrain.api.checking import settled, waivers_of
-from safetrain.checks.inspector import Inspector
-from safetrain.checks.slips import CANNOT_RUN, Slip, Tally
-from safetrain.checks.subject import Subject
+from safetrain.checks.behaviour.batch_checker import BatchChecker
+from safetrain.checks.behaviour.checked_model import CheckedModel
+from safetrain.checks.behaviour.failures import CANNOT_RUN, Slip, Tally
 from safetrain.checks.survey import Collate, examine
 from safetrain.checks.verdict import row_findings
 from safetrain.findings import Report, SafetrainError
@@ -30,26 +30,28 @@ class ValidatedCollator:
         self, collator: Collate, model: nn.Module, forward: Forward | None = None, allow: Iterable[str] = ()
     ) -> None:
         self.collator, self._waivers = collator, waivers_of(allow)
-        self._inspector = Inspector(Subject(model, forward or call_with_accepted, getattr(collator, "tokenizer", None)))
+        self._checker = BatchChecker(
+            CheckedModel(model, forward or call_with_accepted, getattr(collator, "tokenizer", None))
+        )
         self._said: set[str] = set()
 
     def __call__(self, rows: Any) -> Any:
         rows = list(rows)
-        batch, sheet, slips = examine(self._inspector, rows, self.collator)
-        subject = self._inspector.subject
-        if slips and subject.is_outdated and subject.model is not None:
-            self._inspector = Inspector(Subject(subject.model, subject.forward, subject.tokenizer))
-            slips = slips if sheet is None else self._inspector.inspect(self._inspector.subject.sheet(batch, len(rows)))
+        batch, sheet, slips = examine(self._checker, rows, self.collator)
+        checked = self._checker.checked
+        if slips and checked.is_outdated and checked.model is not None:
+            self._checker = BatchChecker(CheckedModel(checked.model, checked.forward, checked.tokenizer))
+            slips = slips if sheet is None else self._checker.inspect(self._checker.checked.sheet(batch, len(rows)))
         if slips:
             self._judge(slips, rows)
-        subject.forget_weights()
+        checked.forget_weights()
         return batch if sheet is not None else self.collator(rows)
 
     def _judge(self, slips: list[Slip], rows: list[Any]) -> None:
         tally = Tally()
         for slip in slips:
             tally.add(*self._locate(slip, rows[slip.place]))
-        findings = row_findings(self._inspector.subject, tally)
+        findings = row_findings(self._checker.checked, tally)
         # The loop may call the model in a way that was not given here. If not, it will meet the error itself.
         findings = [replace(each, severity="warning") if each.code == CANNOT_RUN else each for each in findings]
         report = settled(Report(findings), self._waivers)

@@ -15,13 +15,13 @@ from safetrain.api.checking import across_ranks, examine_all, failure, settled, 
 from safetrain.api.collator import ValidatedCollator
 from safetrain.api.sources import Source, is_stream
 from safetrain.api.updates import UpdateGuard
-from safetrain.checks.census import SAMPLED_ROWS
-from safetrain.checks.inspector import Inspector
-from safetrain.checks.slips import Slip
-from safetrain.checks.subject import Subject
+from safetrain.checks.behaviour.batch_checker import BatchChecker
+from safetrain.checks.behaviour.checked_model import CheckedModel
+from safetrain.checks.behaviour.failures import Slip
+from safetrain.checks.behaviour.weights import made_for_bf16, weight_findings
+from safetrain.checks.rules.statistics import SAMPLED_ROWS
 from safetrain.checks.survey import Survey, text_of
 from safetrain.checks.verdict import unused_columns
-from safetrain.checks.weights import made_for_bf16, weight_findings
 from safetrain.findings import Example, Finding, Report, usage_error
 from safetrain.findings.text import listed, render
 from safetrain.models.calling import Forward
@@ -78,8 +78,8 @@ class _Guard(TrainerCallback):
         trainer, self._examined = self._trainer, True
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(trainer.data_collator, "tokenizer", None)
-        survey = Survey(Inspector(_subject(trainer, tokenizer)))
-        trainer.data_collator = collator = _TrainersCollator(trainer, survey.inspector, self.allow)
+        survey = Survey(BatchChecker(_checked(trainer, tokenizer)))
+        trainer.data_collator = collator = _TrainersCollator(trainer, survey.checker, self.allow)
         loader = self._plain_loader()
         with random_state_kept():
             try:
@@ -106,7 +106,7 @@ class _Guard(TrainerCallback):
         report.checks_not_run |= {f"scan of the {split} split": "a stream is checked as it passes" for split in streams}
         if survey.names and "train" not in streams:
             # The Trainer has dropped the columns that the model does not name.
-            dropped = unused_columns(survey.inspector.subject, "train", trainer.train_dataset[0], survey.names)
+            dropped = unused_columns(survey.checker.checked, "train", trainer.train_dataset[0], survey.names)
             report.findings += [finding for finding in dropped if finding not in report.findings]
         report.findings += weight_findings(trainer.model, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
         if args.fp16 and not any(finding.code == "fp16-overflow" for finding in report.findings):
@@ -126,8 +126,8 @@ class _Guard(TrainerCallback):
 class _TrainersCollator(ValidatedCollator):
     """It knows the data sets, and so can say which row of which."""
 
-    def __init__(self, trainer: Any, inspector: Inspector, allow: list[str]) -> None:
-        self.collator, self._inspector, self._waivers = trainer.data_collator, inspector, waivers_of(allow)
+    def __init__(self, trainer: Any, checker: BatchChecker, allow: list[str]) -> None:
+        self.collator, self._checker, self._waivers = trainer.data_collator, checker, waivers_of(allow)
         self._said, self.active = {"duplicate-bos"} if not is_stream(trainer.train_dataset) else set(), False
         self._splits = {"train": trainer.train_dataset}
         self._splits |= {
@@ -158,8 +158,8 @@ class _TrainersCollator(ValidatedCollator):
         """A worker that is spawned gets neither the data sets nor the Trainer's own loss, which holds the model."""
         sent = object.__new__(ValidatedCollator)
         vars(sent).update(vars(self), _splits={})
-        vars(sent)["active"] &= not isinstance(self._inspector.subject.forward, _OwnLoss)
-        vars(sent)["_inspector"] = self._inspector if sent.active else None
+        vars(sent)["active"] &= not isinstance(self._checker.checked.forward, _OwnLoss)
+        vars(sent)["_checker"] = self._checker if sent.active else None
         return sent.__getstate__()
 
 
@@ -171,13 +171,13 @@ class _OwnLoss:
         return self._trainer.compute_loss(model, batch)
 
 
-def _subject(trainer: Any, tokenizer: Any) -> Subject:
+def _checked(trainer: Any, tokenizer: Any) -> CheckedModel:
     args = trainer.args
     autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
     if args.n_gpu > 1:
         autocast = None  # The Trainer does not hand its DataParallel to accelerate, which is what applies autocast.
     shards = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-    return Subject(trainer.model, _forward(trainer), tokenizer, autocast, args.device if shards else None)
+    return CheckedModel(trainer.model, _forward(trainer), tokenizer, autocast, args.device if shards else None)
 
 
 def _forward(trainer: Any) -> Forward | None:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from safetrain.checks.subject import Subject
+from safetrain.checks.behaviour.checked_model import CheckedModel
 from safetrain.checks.survey import Collate
 from safetrain.findings import refusal, usage_error
 from safetrain.findings.finding import Example
 from safetrain.findings.text import describe_error
-from safetrain.tasks.batch import IGNORED
+from safetrain.tasks.core.batch import IGNORED
 
 STREAMED_ROWS = 1000
 
@@ -95,23 +95,23 @@ def _as_rows(data: Any) -> Any:
     return data
 
 
-def padding_collator(subject: Subject) -> Collate:
+def padding_collator(checked: CheckedModel) -> Collate:
     """Pads what the model takes by name, as a Trainer with a tokenizer would."""
-    pad, tokenizer = subject.special_ids.pad or 0, subject.tokenizer
+    pad, tokenizer = checked.special_ids.pad or 0, checked.tokenizer
 
     def collate(rows: list[Any]) -> Any:
         if isinstance(rows[0], str) and tokenizer is not None:
             return tokenizer(rows, padding=True, return_tensors="pt")
         if not isinstance(rows[0], Mapping):
             return default_collate(rows)
-        names = {("labels" if key == "label" and "label" not in subject.arguments else key): key for key in rows[0]}
-        wanted = [name for name in names if name in subject.arguments or not subject.positions] or list(names)
+        names = {("labels" if key == "label" and "label" not in checked.arguments else key): key for key in rows[0]}
+        wanted = [name for name in names if name in checked.arguments or not checked.positions] or list(names)
         cells = {name: [row[names[name]] for row in rows] for name in wanted}
         cells = {
-            name: each for name, each in cells.items() if not isinstance(each[0], str) or name in subject.arguments
+            name: each for name, each in cells.items() if not isinstance(each[0], str) or name in checked.arguments
         }
         lengths = [len(ids) for ids in cells.get("input_ids", ())]
-        if len(set(lengths)) > 1 and "attention_mask" in subject.arguments and "attention_mask" not in cells:
+        if len(set(lengths)) > 1 and "attention_mask" in checked.arguments and "attention_mask" not in cells:
             cells["attention_mask"] = [[1] * length for length in lengths]
         fills = {"input_ids": pad, "decoder_input_ids": pad, "labels": IGNORED}
         return {name: _stacked(each, fills.get(name, 0)) for name, each in cells.items()}

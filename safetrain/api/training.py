@@ -11,9 +11,9 @@ from safetrain.cli.arguments import parse
 from safetrain.cli.launch import launch
 from safetrain.config.compose import ConfigFile, compose
 from safetrain.config.validate import validate
-from safetrain.data.locate import locate_for
+from safetrain.data.locating.locate import locate_for
+from safetrain.distributed.world import REPORT_FILE, World
 from safetrain.findings import Finding, Report, SafetrainError, usage_error
-from safetrain.ranks.world import REPORT_FILE, World
 
 
 def train(overrides: Sequence[str] | str) -> Report:
@@ -29,7 +29,7 @@ def train(overrides: Sequence[str] | str) -> Report:
         return error.report
     if config.nproc not in ("auto", 1) and not World.from_environment().launched:
         return _on_ranks(argv, int(config.nproc))
-    from safetrain.run.commands import execute_for_report
+    from safetrain.commands.execute import execute_for_report
 
     return execute_for_report(arguments.command, config, argv)
 

@@ -72,7 +72,7 @@ class UpdateGuard(TrainerCallback):
         rows: list[int] = []
         if self.survey is not None and "train" in self.survey.splits:
             known = {mark: row for row, mark in reversed(list(enumerate(self.survey.splits["train"].hashes))) if mark}
-            marks = [mark for batch in guilty for mark in fingerprints(self.survey.inspector.subject.sheet(batch))]
+            marks = [mark for batch in guilty for mark in fingerprints(self.survey.checker.checked.sheet(batch))]
             rows = sorted({known[mark] for mark in marks if mark in known})
         examples = tuple(Example("train", row=row, detail="is in that step") for row in rows[:MAX_EXAMPLES])
         located = replace(finding, count=len(rows) or 1, examples=examples)

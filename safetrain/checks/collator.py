@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from safetrain.checks.ragged import Ragged
-from safetrain.checks.rules import Rule, rules_for
+from safetrain.checks.rules.ragged import Ragged
+from safetrain.checks.rules.ranges import Rule, rules_for
 from safetrain.checks.scan import example_of
 from safetrain.data.rows import Ints, Rows
 from safetrain.findings import Finding, SafetrainError
 from safetrain.findings.finding import MAX_EXAMPLES
 from safetrain.models.limits import Limits
-from safetrain.tasks.base import Task
-from safetrain.tasks.batch import Batch
+from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.batch import Batch
 
 
 class Collator:

@@ -7,23 +7,23 @@ from itertools import repeat, takewhile
 import numpy as np
 import pyarrow as pa
 
-from safetrain.checks.census import SAMPLED_ROWS, Census
-from safetrain.checks.meaning import Conventions
-from safetrain.checks.ragged import Ragged
-from safetrain.checks.rules import Breach, Rule
-from safetrain.data.faults import Cause, Fault
+from safetrain.checks.rules.meaning import Conventions
+from safetrain.checks.rules.ragged import Ragged
+from safetrain.checks.rules.ranges import Breach, Rule
+from safetrain.checks.rules.statistics import SAMPLED_ROWS, DatasetStatistics
 from safetrain.data.names import TEXT_NAMES, named
 from safetrain.data.rows import Rows, place_of
+from safetrain.data.violations import Cause, Violation
 from safetrain.findings import Example, Finding
 from safetrain.models.special_tokens import as_ids
-from safetrain.tasks.base import Task
-from safetrain.tasks.batch import IGNORED
+from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.batch import IGNORED
 
 
 def scan(
     splits: Mapping[str, Rows], rules: Callable[[Rows], list[Rule]], diagnose: Callable[[Rule, int], Cause]
-) -> dict[str, list[Fault]]:
-    """`diagnose` gets a broken rule with the largest value in any split, so that one cure covers them all."""
+) -> dict[str, list[Violation]]:
+    """`diagnose` gets a broken rule with the largest value in any split, so that one fix covers them all."""
     breaches = {split: _breaches(rows, rules(rows)) for split, rows in splits.items()}
     extremes: dict[Rule, int] = {}
     for found in breaches.values():
@@ -31,7 +31,7 @@ def scan(
             extremes[rule] = max(extremes.get(rule, breach.extreme), breach.extreme)
     causes = {rule: diagnose(rule, extreme) for rule, extreme in extremes.items()}
     return {
-        split: [_fault(splits[split], rule, breach, causes[rule]) for rule, breach in found.items()]
+        split: [_violation(splits[split], rule, breach, causes[rule]) for rule, breach in found.items()]
         for split, found in breaches.items()
     }
 
@@ -59,14 +59,14 @@ def conventions(task: Task) -> Conventions:
     return replace(known, targets="decoder" if task.has_targets else "next" if task.predicts_next else "own")
 
 
-def take_census(task: Task, rows: Rows) -> list[Finding]:
+def dataset_statistics(task: Task, rows: Rows) -> list[Finding]:
     if not task.head.reads_text:
         return []
-    census = Census(conventions(task), task.spec.tokenizer)
+    statistics = DatasetStatistics(conventions(task), task.spec.tokenizer)
     names = [name for name in ("input_ids", "attention_mask", "labels") if name in rows.columns]
     for chunk in rows.chunks(*names):
-        census.add({name: Ragged.of_arrow(chunk[name]) for name in names})
-        if census.is_complete or not task.tokenised:
+        statistics.add({name: Ragged.of_arrow(chunk[name]) for name in names})
+        if statistics.is_complete or not task.tokenised:
             break
     # Tokenised rows often keep their text beside them.
     columns = named(rows.source.columns, TEXT_NAMES) if task.tokenised else []
@@ -77,7 +77,7 @@ def take_census(task: Task, rows: Rows) -> list[Finding]:
         else {}
     )
     texts = list(takewhile(lambda text: isinstance(text, str), map(given.get, rows.places[:SAMPLED_ROWS].tolist())))
-    return census.findings(rows.example, [str(text) for text in texts], own_ids=not task.tokenised)
+    return statistics.findings(rows.example, [str(text) for text in texts], own_ids=not task.tokenised)
 
 
 def _breaches(rows: Rows, rules: list[Rule]) -> dict[Rule, Breach]:
@@ -100,8 +100,8 @@ def _joined(parts: list[Breach]) -> Breach:
     return Breach(rows, values, context, max(part.extreme for part in parts))
 
 
-def _fault(rows: Rows, rule: Rule, breach: Breach, cause: Cause) -> Fault:
-    return Fault(cause, rows, breach.rows, lambda nth: example_of(rows, int(breach.rows[nth]), rule, breach, nth))
+def _violation(rows: Rows, rule: Rule, breach: Breach, cause: Cause) -> Violation:
+    return Violation(cause, rows, breach.rows, lambda nth: example_of(rows, int(breach.rows[nth]), rule, breach, nth))
 
 
 def example_of(rows: Rows, index: int, rule: Rule, breach: Breach, nth: int) -> Example:

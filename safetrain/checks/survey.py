@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from safetrain.checks.census import SAMPLED_ROWS, Census
-from safetrain.checks.inspector import Inspector
-from safetrain.checks.leaks import leak
-from safetrain.checks.padding import PaddingTrial
-from safetrain.checks.rules import InTable
-from safetrain.checks.sheet import Sheet
-from safetrain.checks.slips import Slip, Tally
-from safetrain.data.faults import Cause
+from safetrain.checks.behaviour.batch_checker import BatchChecker
+from safetrain.checks.behaviour.failures import Slip, Tally
+from safetrain.checks.behaviour.named_batch import NamedBatch
+from safetrain.checks.behaviour.padding import PaddingTest
+from safetrain.checks.rules.leaks import leak
+from safetrain.checks.rules.ranges import InTable
+from safetrain.checks.rules.statistics import SAMPLED_ROWS, DatasetStatistics
 from safetrain.data.names import TEXT_NAMES, named
+from safetrain.data.violations import Cause
 from safetrain.findings import Example, Finding
 from safetrain.findings.text import describe_error, listed
 
@@ -45,17 +45,17 @@ class Seen:
 
 
 class Survey:
-    def __init__(self, inspector: Inspector) -> None:
-        self.inspector, self.tally = inspector, Tally()
+    def __init__(self, checker: BatchChecker) -> None:
+        self.checker, self.tally = checker, Tally()
         self.splits: dict[str, Seen] = {}
         self.stopped_early = False
-        # Of the first split: sound batches for the dry run, and what the model must have been trained on.
-        self.sound: list[Sheet] = []
-        self.largest: Sheet | None = None
+        # Of the first split: valid batches for the dry run, and what the model must have been trained on.
+        self.valid: list[NamedBatch] = []
+        self.largest: NamedBatch | None = None
         self.names: list[str] = []
         self.highest_id = 0
-        self._padding = PaddingTrial(inspector.subject)
-        self._census: Census | None = None
+        self._padding = PaddingTest(checker.checked)
+        self._statistics: DatasetStatistics | None = None
         self.texts: list[str] = []
 
     def take(self, split: str, groups: Iterable[list[Any]], collate: Collate, sound_batches: int = 1) -> None:
@@ -64,7 +64,7 @@ class Survey:
             if self.tally.unruled >= _MOST_UNRULED:
                 self.stopped_early = True
                 return
-            sheet, slips = examine(self.inspector, rows, collate)[1:]
+            sheet, slips = examine(self.checker, rows, collate)[1:]
             for slip in slips:
                 self.tally.add(slip, split, seen.rows + slip.place)
             if sheet is None:
@@ -73,43 +73,43 @@ class Survey:
                 self._count(seen, sheet)
             if sheet is not None and is_first:
                 self._study(sheet, rows, Example(split, row=seen.rows))
-                if all(slip.cause.severity != "error" or slip.cause.code in WRONG_LESSONS for slip in slips):
+                if all(slip.cause.severity != "error" or slip.cause.code in STILL_RUNS for slip in slips):
                     self._keep(sheet, Example(split, row=seen.rows), sound_batches)
             seen.rows += len(rows)
 
-    def _count(self, seen: Seen, sheet: Sheet) -> None:
+    def _count(self, seen: Seen, sheet: NamedBatch) -> None:
         seen.hashes += fingerprints(sheet)
-        labels, ignored = sheet.columns.get("labels"), self.inspector.conventions.ignored
+        labels, ignored = sheet.columns.get("labels"), self.checker.conventions.ignored
         seen.has_targets |= labels is None or bool((labels.values != ignored).any())
         for place, label in enumerate(self._class_labels(sheet)):
             if label >= 0:
                 seen.classes[label] += 1
                 seen.first_of_class.setdefault(label, seen.rows + place)
 
-    def _class_labels(self, sheet: Sheet) -> list[int]:
+    def _class_labels(self, sheet: NamedBatch) -> list[int]:
         """Where the loss takes one class a row, and nothing else. Those that it has no class for are -1."""
-        bounds = {
-            r.column: r.bound.limit for r in self.inspector.rules if isinstance(r, InTable) and r.role == "labels"
-        }
+        bounds = {r.column: r.bound.limit for r in self.checker.rules if isinstance(r, InTable) and r.role == "labels"}
         [(name, limit), *others] = list(bounds.items()) or [("", 0)]
         if others or name not in sheet.tensors or sheet.tensors[name].shape != (sheet.count,):
             return []
         return [label if label < limit else -1 for label in sheet.tensors[name].tolist()]
 
-    def _study(self, sheet: Sheet, rows: list[Any], first: Example) -> None:
-        self._census = self._census or Census(self.inspector.conventions, self.inspector.subject.tokenizer)
+    def _study(self, sheet: NamedBatch, rows: list[Any], first: Example) -> None:
+        self._statistics = self._statistics or DatasetStatistics(
+            self.checker.conventions, self.checker.checked.tokenizer
+        )
         self.names = self.names or list(sheet.tensors)
         if "input_ids" not in sheet.integers:
             return
         self.highest_id = max(self.highest_id, int(sheet.columns["input_ids"].values.max()))
-        if not self._census.is_complete:
-            self._census.add(sheet.columns)
+        if not self._statistics.is_complete:
+            self._statistics.add(sheet.columns)
         if len(self.texts) == first.row and len(self.texts) < SAMPLED_ROWS and sheet.has_rows("input_ids"):
             self.texts += [text for row in rows if (text := text_of(row)) is not None]
 
-    def _keep(self, sheet: Sheet, first: Example, most: int) -> None:
-        self._padding.add(sheet, self.inspector.conventions, first)
-        self.sound += [sheet] * (len(self.sound) < most)
+    def _keep(self, sheet: NamedBatch, first: Example, most: int) -> None:
+        self._padding.add(sheet, self.checker.conventions, first)
+        self.valid += [sheet] * (len(self.valid) < most)
         if self.largest is None or _size(sheet) > _size(self.largest):
             self.largest = sheet
 
@@ -118,16 +118,16 @@ class Survey:
         (first, train), *others = self.splits.items()
         ruled = {cause.code for cause, _ in self.tally.slips()}
         found = [*self._padding.findings(), *self._classes()]
-        if self.inspector.measures_classes:
+        if self.checker.measures_classes:
             why = "with num_labels=1 the model measures a distance, and does not choose a class"
             fix = "set num_labels to the number of classes, or make the labels floats for a regression"
             found.append(Finding("task-mismatch", "error", "integer labels go to a regression loss", fix, why))
-        if self._census is not None:
-            found += self._census.findings(lambda row: Example(first, row=row), self.texts[:SAMPLED_ROWS])
+        if self._statistics is not None:
+            found += self._statistics.findings(lambda row: Example(first, row=row), self.texts[:SAMPLED_ROWS])
         for split, seen in self.splits.items():
             if seen.rows and self.names and not seen.has_targets and not ruled & {"no-target-tokens", "malformed-row"}:
                 message = (
-                    f"every label of the {split} split is {self.inspector.conventions.ignored}, which the loss ignores"
+                    f"every label of the {split} split is {self.checker.conventions.ignored}, which the loss ignores"
                 )
                 found.append(
                     Finding(
@@ -168,10 +168,10 @@ class Survey:
 
 
 # A batch with one of these still runs.
-WRONG_LESSONS = ("padding-in-loss", "labels-shifted", "answer-span-invalid")
+STILL_RUNS = ("padding-in-loss", "labels-shifted", "answer-span-invalid")
 
 
-def examine(inspector: Inspector, rows: list[Any], collate: Collate) -> tuple[Any, Sheet | None, list[Slip]]:
+def examine(checker: BatchChecker, rows: list[Any], collate: Collate) -> tuple[Any, NamedBatch | None, list[Slip]]:
     """A batch, and what is wrong with its rows. There is no sheet if the collator raised an error."""
 
     def fresh(some: Sequence[Any]) -> list[Any]:
@@ -182,8 +182,8 @@ def examine(inspector: Inspector, rows: list[Any], collate: Collate) -> tuple[An
         batch = collate(fresh(rows))
     except Exception as error:  # The user's collator may raise anything.
         return None, None, _unbatchable(error, len(rows), lambda places: collate(fresh([rows[at] for at in places])))
-    sheet = inspector.subject.sheet(batch, len(rows))
-    return batch, sheet, inspector.inspect(sheet, lambda place: collate(fresh([rows[place]])))
+    sheet = checker.checked.sheet(batch, len(rows))
+    return batch, sheet, checker.inspect(sheet, lambda place: collate(fresh([rows[place]])))
 
 
 def _unbatchable(error: Exception, count: int, collate: Callable[[list[int]], Any]) -> list[Slip]:
@@ -202,7 +202,7 @@ def _unbatchable(error: Exception, count: int, collate: Callable[[list[int]], An
     return [Slip(_UNBATCHABLE, place, Example(detail=describe_error(error))) for place in guilty or everyone]
 
 
-def fingerprints(sheet: Sheet) -> list[int]:
+def fingerprints(sheet: NamedBatch) -> list[int]:
     """A number for each row's tokens, whatever its padding; 0 where the row cannot be told."""
     name = "input_ids" if "input_ids" in sheet.tensors else next(iter(sheet.tensors), "")
     if not name or not sheet.has_rows(name) or sheet.tensors[name].dim() < 2:
@@ -215,7 +215,7 @@ def fingerprints(sheet: Sheet) -> list[int]:
     return [xxhash.xxh3_64_intdigest(row.tobytes()) for row in rows]
 
 
-def _size(sheet: Sheet) -> int:
+def _size(sheet: NamedBatch) -> int:
     return sum(each.numel() for each in sheet.tensors.values())
 
 

@@ -15,11 +15,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from safetrain.config.schema import Config
+from safetrain.distributed.outcome import DONE, SIGNALLED, STOPPED
+from safetrain.distributed.signals import on_stop_signals
+from safetrain.distributed.world import LAUNCHER_PID, STORE_FILE
 from safetrain.findings import Finding
 from safetrain.findings.text import render
-from safetrain.ranks.ending import DONE, SIGNALLED, STOPPED
-from safetrain.ranks.signals import on_stop_signals
-from safetrain.ranks.world import LAUNCHER_PID, STORE_FILE
 
 # Without -P, a datasets.py in the working folder would be imported in place of the library.
 PROGRAM = (sys.executable, "-P", "-m", "safetrain")

@@ -19,10 +19,10 @@ from safetrain.cli.manual import explain, help_text
 from safetrain.cli.sweep import run_sweep
 from safetrain.config.compose import ConfigFile, compose, show_hydra
 from safetrain.config.validate import validate
-from safetrain.data.locate import locate_for
+from safetrain.data.locating.locate import locate_for
+from safetrain.distributed.outcome import DONE, SIGNALLED, WRONG_COMMAND
+from safetrain.distributed.world import World
 from safetrain.findings import SafetrainError, usage_error
-from safetrain.ranks.ending import DONE, SIGNALLED, WRONG_COMMAND
-from safetrain.ranks.world import World
 
 # A launcher kills all ranks when one exits, so the silent ones give the one that speaks this long to do it.
 _COURTESY_SECONDS = 3.0
@@ -40,7 +40,7 @@ def run() -> NoReturn:
         os._exit(SIGNALLED + signal.SIGPIPE)
     world = World.from_environment()
     if status == DONE and world.size > world.local_size:
-        from safetrain.ranks.rendezvous import outlast_other_nodes  # It imports torch.
+        from safetrain.distributed.rendezvous import outlast_other_nodes  # It imports torch.
 
         outlast_other_nodes(world)
     if status != DONE and world.launched:
@@ -99,7 +99,7 @@ def _start(argv: Sequence[str], arguments: Arguments, world: World) -> int:
     with _importing():
         count = 1 if world.launched or arguments.command == "prepare" else ranks_to_start(config)
         if count == 1:
-            from safetrain.run.commands import execute
+            from safetrain.commands.execute import execute
     return execute(arguments.command, config, argv, started) if count == 1 else launch(argv, count)
 
 

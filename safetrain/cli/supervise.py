@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import psutil
 
-from safetrain.ranks.ending import DONE, SIGNALLED
+from safetrain.distributed.outcome import DONE, SIGNALLED
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
 _POLL_SECONDS = 0.05

@@ -13,11 +13,11 @@ from safetrain.config.compose import ConfigFile
 from safetrain.config.record import to_yaml
 from safetrain.config.sweep import Trial, lower_is_better, sweep
 from safetrain.config.validate import validate
+from safetrain.distributed.outcome import CRASHED, DONE, SIGNALLED, STOPPED, WRONG_COMMAND
+from safetrain.distributed.world import World
 from safetrain.findings import SafetrainError
 from safetrain.findings.codes import INVALID_CONFIG
 from safetrain.findings.text import printable
-from safetrain.ranks.ending import CRASHED, DONE, SIGNALLED, STOPPED, WRONG_COMMAND
-from safetrain.ranks.world import World
 
 FORMAT = 1
 
@@ -125,7 +125,7 @@ class _Sweep:
         staged = self._path.with_suffix(".partial")
         staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         staged.replace(self._path)
-        from safetrain.findings.pages import sweep_page  # Its libraries would slow down `--help`.
+        from safetrain.findings.render.pages import sweep_page  # Its libraries would slow down `--help`.
 
         staged.write_text(sweep_page(content, self._path.parent), encoding="utf-8")
         staged.replace(self._path.with_suffix(".html"))

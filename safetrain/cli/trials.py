@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetrain.cli.launch import PROGRAM
-from safetrain.ranks.ending import SIGNALLED
-from safetrain.ranks.signals import on_stop_signals
-from safetrain.ranks.world import LAUNCHER_PID, TRIAL, World
+from safetrain.distributed.outcome import SIGNALLED
+from safetrain.distributed.signals import on_stop_signals
+from safetrain.distributed.world import LAUNCHER_PID, TRIAL, World
 
 if TYPE_CHECKING:
-    from safetrain.ranks.group import Group
+    from safetrain.distributed.group import Group
 
 _POLL_SECONDS = 0.1
 # After a trial has failed on one rank, the others get this long to say why.
@@ -34,7 +34,7 @@ class Trials:
         self.signalled: int | None = None
         self._group: Group | None = None
         if world.launched:
-            from safetrain.ranks import group  # Imports torch, which a sweep on one machine can do without.
+            from safetrain.distributed import group  # Imports torch, which a sweep on one machine can do without.
 
             self._group = group.Group(world)
 

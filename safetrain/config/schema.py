@@ -66,7 +66,7 @@ class ModelConfig(Section):
     config: dict[str, Any] = {}
     """`model.config.KEY` sets a field of the Hugging Face config, and is checked against it."""
     resize_embeddings: bool = False
-    """Grow the word table to fit the tokenizer."""
+    """Grow the embedding matrix to fit the tokenizer."""
     trust_remote_code: bool = False
     """Run code from the model's repository."""
     lr: Positive = 5e-5
@@ -120,7 +120,7 @@ class DataConfig(Section):
     target: Text | None = None
     """The column that a `seq2seq` or `causal_lm` model learns to write."""
     media: Text | None = None
-    """The column of images or sounds: paths, relative to the table, or the files' bytes."""
+    """The column of images or audio clips: paths, relative to the table, or the files' bytes."""
     target_file: Text | None = None
     """Targets, line by line, for a plain text file."""
     validation_target_file: Text | None = None
@@ -164,7 +164,7 @@ class DataConfig(Section):
     max_target_length: Count | Auto = "auto"
     """The same for `seq2seq` targets."""
     max_seconds: Positive = 30.0
-    """The length budget of a sound."""
+    """The length budget of an audio clip."""
     overlong: Literal["truncate", "truncate_left", "skip", "stop"] = "truncate"
     """What happens to raw rows over budget. Targets always lose their end. Contexts, sentences to tag and documents
     are split, and lose nothing."""

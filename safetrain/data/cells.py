@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from safetrain.data.bounds import CELL_CHARACTERS
 from safetrain.data.columns import Kind
-from safetrain.data.json_values import unquoted
+from safetrain.data.readers.bounds import CELL_CHARACTERS
+from safetrain.data.readers.json_values import unquoted
 from safetrain.data.source import Cells
 from safetrain.findings.text import shorten
 
@@ -28,8 +28,8 @@ class _WrongCellError(ValueError):
 def convert(cells: Cells, kind: Kind) -> tuple[pa.Array, dict[int, str]]:
     """The array, in which wrong cells are null, and what is wrong at each of those positions."""
     if not isinstance(cells, list):
-        if (sound := _cast_if_sound(cells, kind)) is not None:
-            return sound, {}
+        if (valid := _cast_if_valid(cells, kind)) is not None:
+            return valid, {}
         cells = cells.to_pylist()
     values: list[Any] = []
     problems = {}
@@ -42,7 +42,7 @@ def convert(cells: Cells, kind: Kind) -> tuple[pa.Array, dict[int, str]]:
     return pa.array(values, _TYPES.get(kind, TEXT)), problems
 
 
-def _cast_if_sound(array: pa.Array, kind: Kind) -> pa.Array | None:
+def _cast_if_valid(array: pa.Array, kind: Kind) -> pa.Array | None:
     """The quick way, for typed columns with nothing wrong in them."""
     types = pa.types
     if array.null_count:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from safetrain.data.json_values import unquoted
 from safetrain.data.names import LABEL_NAMES, TEXT_NAMES, named, normalised
+from safetrain.data.readers.json_values import unquoted
 from safetrain.data.source import Source
 from safetrain.findings import SafetrainError, refusal, usage_error
 from safetrain.findings.text import listed, nearest, override

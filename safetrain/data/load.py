@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from safetrain.data.cache import Cache, cache_key
 from safetrain.data.cells import TEXT, TEXTS, convert
 from safetrain.data.columns import Role
-from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.rows import Rows, rows_of
 from safetrain.data.source import Chunk, Source
+from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Example
 
 _MALFORMED = Cause("malformed-row", "row cannot be used", "rows cannot be used", advice="correct the file")
@@ -21,7 +21,7 @@ _MALFORMED = Cause("malformed-row", "row cannot be used", "rows cannot be used",
 Problems = dict[int, tuple[str | None, str]]
 
 
-def load(split: str, source: Source, roles: Mapping[str, Role], cache: Cache) -> tuple[Rows, list[Fault]]:
+def load(split: str, source: Source, roles: Mapping[str, Role], cache: Cache) -> tuple[Rows, list[Violation]]:
     """Every record of the file, and a fault for those that are malformed."""
     key = cache_key(source.key, dict(roles))
 
@@ -35,7 +35,7 @@ def load(split: str, source: Source, roles: Mapping[str, Role], cache: Cache) ->
         column = cells["problem_column"]
         return rows.example(index, column, detail=f"{column or 'the row'} {cells['problem']}")
 
-    return rows, faults_at(_MALFORMED, rows, rows.measure("problem", pc.is_valid), explain)
+    return rows, violations_at(_MALFORMED, rows, rows.measure("problem", pc.is_valid), explain)
 
 
 def _convert(chunk: Chunk, roles: Mapping[str, Role]) -> pa.RecordBatch:

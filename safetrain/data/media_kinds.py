@@ -1,4 +1,4 @@
-"""Which files are images or sounds. This is quick to import."""
+"""Which files are images or audio clips. This is quick to import."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,5 +16,5 @@ def medium_of(name: str | Path) -> str | None:
 
 
 def main_medium(files: Sequence[Path]) -> str | None:
-    """What most of the files are, if they are images or sounds."""
+    """What most of the files are, if they are images or audio clips."""
     return Counter(map(medium_of, files)).most_common(1)[0][0] if files else None

@@ -100,13 +100,16 @@ class Rows:
         """The same rows under a key that also covers `parts`, which a column that was added depends on."""
         return replace(self, key=cache_key(self.key, parts))
 
-    def derive(self, cache: Cache, recipe: object, encode: Callable[[pa.RecordBatch], pa.RecordBatch]) -> "Rows":
-        """New rows, made a chunk at a time. `encode` carries the ORIGIN columns; `recipe` covers all that it uses."""
-        return self.rebuild(cache, recipe, lambda done: map(encode, islice(self.chunks(), done, None)))
+    def derive(self, cache: Cache, parameters: object, encode: Callable[[pa.RecordBatch], pa.RecordBatch]) -> "Rows":
+        """New rows, made a chunk at a time.
 
-    def rebuild(self, cache: Cache, recipe: object, build: Build) -> "Rows":
+        `encode` carries the ORIGIN columns; `parameters` covers all that it uses.
+        """
+        return self.rebuild(cache, parameters, lambda done: map(encode, islice(self.chunks(), done, None)))
+
+    def rebuild(self, cache: Cache, parameters: object, build: Build) -> "Rows":
         """Like `derive`, where the new batches do not follow the chunks."""
-        key = cache_key(self.key, recipe)
+        key = cache_key(self.key, parameters)
         return rows_of(self.split, self.source, self.roles, key, cache.batches(key, build))
 
     def user_column(self, name: str) -> str:

@@ -25,11 +25,14 @@ _LINEAR, _CONVOLUTIONS = (nn.Linear, Conv1D), (nn.Conv1d, nn.Conv2d)
 
 
 def adapt(model: HfModel, new: list[str], spec: ModelSpec, head: Head, adapter: AdapterConfig) -> HfModel:
-    """`new` names the weights that the checkpoint did not fill. They are trained, as is a word table that has grown."""
+    """`new` names the weights that the checkpoint did not fill.
+
+    They are trained, as is a embedding matrix that has grown.
+    """
     if adapter.name == "none":
         return model
     if hasattr(model, "freeze_feature_encoder"):
-        model.freeze_feature_encoder()  # Otherwise it asks for the sound's gradient, through every frozen layer.
+        model.freeze_feature_encoder()  # Otherwise it asks for the audio's gradient, through every frozen layer.
     if adapter.name == "head":
         _untie_output(model)
         fresh = {id(model.get_parameter(name)) for name in new}
@@ -62,7 +65,7 @@ def _backbone(model: HfModel) -> list[nn.Module]:
 
 
 def _untie_output(model: HfModel) -> None:
-    """A language model's head is often its word table. It gets a copy, so that the table can stay as it is."""
+    """A language model's head is often its embedding matrix. It gets a copy, so that the table can stay as it is."""
     output = model.get_output_embeddings()
     if output is None or not any(output.weight is each for part in _backbone(model) for each in part.parameters()):
         return

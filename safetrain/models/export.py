@@ -13,7 +13,7 @@ from accelerate.utils import other
 from torch import Tensor
 
 from safetrain.config.schema import Config
-from safetrain.models.hub import ADAPTER_CONFIG_FOLDER, RECIPE_FILE, HfModel
+from safetrain.models.hub import ADAPTER_CONFIG_FOLDER, PREPROCESSING_FILE, HfModel
 from safetrain.models.spec import Head, ModelSpec
 from safetrain.models.weights import build_model, frozen_dtype
 
@@ -58,15 +58,15 @@ def export(model: HfModel, state: dict[str, Tensor], spec: ModelSpec, head: Head
         (whole.merge_and_unload() if config.adapter.merge else whole).save_pretrained(folder)
 
 
-def export_encoding(spec: ModelSpec, recipe: Mapping[str, Any], folder: Path) -> None:
-    """The tokenizer or processor, and the `recipe` that says how rows were encoded."""
+def export_encoding(spec: ModelSpec, preprocessing_config: Mapping[str, Any], folder: Path) -> None:
+    """The tokenizer or processor, and the `preprocessing_config` that says how rows were encoded."""
     if spec.processor is not None:
         spec.processor.save_pretrained(folder)
     elif spec.tokenizer is not None:
         tokenizer = copy.deepcopy(spec.tokenizer)
         # So that pipeline(..., truncation=True) cuts where training did, and never past the position table.
-        tokenizer.model_max_length = recipe.get("max_length") or tokenizer.model_max_length
+        tokenizer.model_max_length = preprocessing_config.get("max_length") or tokenizer.model_max_length
         tokenizer.padding_side = "right"
         tokenizer.save_pretrained(folder)
-    text = json.dumps({"format": FORMAT, **recipe}, indent=2)
-    (folder / RECIPE_FILE).write_text(text + "\n", encoding="utf-8")
+    text = json.dumps({"format": FORMAT, **preprocessing_config}, indent=2)
+    (folder / PREPROCESSING_FILE).write_text(text + "\n", encoding="utf-8")

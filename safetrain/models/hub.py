@@ -22,7 +22,7 @@ HfModel = Any
 Tokenizer = Any
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm")
-RECIPE_FILE = "safetrain.json"
+PREPROCESSING_FILE = "safetrain.json"
 # transformers takes a folder with a config.json for a whole model, so an adapter's export keeps it one level down.
 ADAPTER_CONFIG_FOLDER = "base"
 
@@ -58,9 +58,9 @@ def adapter_base(model: ModelConfig) -> tuple[str, str | None] | None:
     return location(str(settings.get("base_model_name_or_path"))), settings.get("revision")
 
 
-def load_recipe(model: ModelConfig) -> dict[str, Any]:
+def load_preprocessing_config(model: ModelConfig) -> dict[str, Any]:
     """How safetrain encoded the rows that this model was trained on; empty for any other model."""
-    return _own_json(model, RECIPE_FILE) or {}
+    return _own_json(model, PREPROCESSING_FILE) or {}
 
 
 def _own_json(model: ModelConfig, name: str) -> dict[str, Any] | None:

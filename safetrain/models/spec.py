@@ -11,9 +11,16 @@ import transformers
 
 from safetrain.config.schema import ModelConfig
 from safetrain.findings import Finding, refusal
-from safetrain.models.hub import HfConfig, Tokenizer, load_config, load_generation_config, load_recipe, load_tokenizer
+from safetrain.models.custom_code import custom_model_class
+from safetrain.models.hub import (
+    HfConfig,
+    Tokenizer,
+    load_config,
+    load_generation_config,
+    load_preprocessing_config,
+    load_tokenizer,
+)
 from safetrain.models.limits import stated_context
-from safetrain.models.own_code import own_model_class
 
 
 @dataclass(frozen=True)
@@ -46,11 +53,11 @@ class ModelSpec:
     tokenizer: Tokenizer | None
     generation: transformers.GenerationConfig | None
     notes: list[Finding] = field(default_factory=list)
-    # The size of the checkpoint's word table, where `model.resize_embeddings` has since grown the config's.
+    # The size of the checkpoint's embedding matrix, where `model.resize_embeddings` has since grown the config's.
     resized_from: int | None = None
-    # The parameters that the architecture itself keeps fixed, as its twin shows.
+    # The parameters that the architecture itself keeps fixed, as its weightless copy shows.
     fixed: frozenset[str] = frozenset()
-    # What prepares images or sounds, as the tokenizer does text.
+    # What prepares images or audio clips, as the tokenizer does text.
     processor: Any = None
     # Ids that end an answer in the training rows, besides the config's.
     stop_ids: tuple[int, ...] = ()
@@ -73,8 +80,8 @@ class ModelSpec:
         return spec
 
     @cached_property
-    def recipe(self) -> Mapping[str, Any]:
-        return load_recipe(self.settings)
+    def preprocessing_config(self) -> Mapping[str, Any]:
+        return load_preprocessing_config(self.settings)
 
     def has_head(self, head: Head) -> bool:
         """Whether the checkpoint was saved with such a head."""
@@ -107,23 +114,23 @@ class ModelSpec:
 
     def supports(self, head: Head) -> bool:
         remote = head.auto_class in (getattr(self.config, "auto_map", None) or {}) and self.settings.trust_remote_code
-        return remote or type(self.config) in getattr(transformers, head.mapping) or self.own_class is not None
+        return remote or type(self.config) in getattr(transformers, head.mapping) or self.custom_class is not None
 
     @cached_property
-    def own_class(self) -> Any:
-        return own_model_class(self.settings)
+    def custom_class(self) -> Any:
+        return custom_model_class(self.settings)
 
     def construct(self, head: Head, config: HfConfig, **arguments: Any) -> Any:
         """A model with random weights."""
-        if self.own_class is not None:
+        if self.custom_class is not None:
             config._attn_implementation = arguments.get("attn_implementation")  # As the Auto classes set it.
-            return self.own_class(config).float()
+            return self.custom_class(config).float()
         arguments = {"dtype": torch.float32, "trust_remote_code": self.settings.trust_remote_code, **arguments}
         return getattr(transformers, head.auto_class).from_config(config, **arguments)
 
     def input_names(self, head: Head) -> list[str]:
         """The named arguments of the model's forward."""
-        model_class: Any = self.own_class or getattr(transformers, head.mapping).get(type(self.config), None)
+        model_class: Any = self.custom_class or getattr(transformers, head.mapping).get(type(self.config), None)
         if isinstance(model_class, tuple | list):
             model_class = model_class[0]
         if model_class is None:

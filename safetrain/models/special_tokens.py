@@ -17,7 +17,9 @@ def settle_pad(spec: ModelSpec) -> None:
         return
     user_set = "pad_token_id" in spec.settings.config
     if ours is None and user_set:
-        message = f"model.config.pad_token_id is {config.pad_token_id}, and the word table has {config.vocab_size} rows"
+        message = (
+            f"model.config.pad_token_id is {config.pad_token_id}, and the embedding matrix has {config.vocab_size} rows"
+        )
         raise refusal(_CODE, message, "set it to an id in the table")
     if ours is None or (theirs is not None and not user_set and not spec.settings.pretrained):
         _supply_pad(spec, theirs)
@@ -45,7 +47,7 @@ def settle_start_and_end(spec: ModelSpec) -> None:
         _note(spec, f"the config has no decoder_start_token_id; the generation config's, {start}, is used")
     size = getattr(config, "decoder_vocab_size", None) or config.vocab_size
     if not isinstance(start, int) or not 0 <= start < size:
-        state = "missing" if start is None else f"{start}, and the decoder's word table has {size} rows"
+        state = "missing" if start is None else f"{start}, and the decoder's embedding matrix has {size} rows"
         fix = f"model.config.decoder_start_token_id={config.pad_token_id} to start from the pad token, as T5 does"
         raise refusal(_CODE, f"decoder_start_token_id is {state}", fix)
     end = tokenizer.eos_token_id if tokenizer is not None else None
@@ -68,7 +70,7 @@ def _supply_pad(spec: ModelSpec, theirs: int | None) -> None:
     had = getattr(config, "pad_token_id", None)
     if theirs is not None:
         if _in_table(spec, theirs) is None:
-            message = f"the tokenizer pads with id {theirs}, and the word table has {config.vocab_size} rows"
+            message = f"the tokenizer pads with id {theirs}, and the embedding matrix has {config.vocab_size} rows"
             raise refusal("tokenizer-larger-than-model", message, "model.resize_embeddings=true")
         config.pad_token_id = theirs
         _note(spec, f"the model takes the tokenizer's pad id, {theirs}; it had {'none' if had is None else had}")

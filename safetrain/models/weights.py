@@ -73,7 +73,7 @@ def frozen_dtype(spec: ModelSpec, config: Config) -> torch.dtype:
 def instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfModel, dict[str, str]]:
     """The model, and for each weight that was not loaded the reason."""
     settings, config, base = spec.settings, copy.deepcopy(spec.config), adapter_base(spec.settings)
-    auto_class = spec.own_class or getattr(transformers, head.auto_class)
+    auto_class = spec.custom_class or getattr(transformers, head.auto_class)
     arguments: dict[str, Any] = {"dtype": dtype, "attn_implementation": settings.attention}
     with fetching(settings.name, "model"):
         if not settings.pretrained:

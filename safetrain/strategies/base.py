@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from safetrain.config.schema import Config
+from safetrain.distributed.collectives import read
 from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
-from safetrain.ranks.collectives import read
 from safetrain.strategies.hardware import Hardware
-from safetrain.tasks.batch import Batch, to_device
+from safetrain.tasks.core.batch import Batch, to_device
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 Terms = dict[str, Tensor]
@@ -22,7 +22,7 @@ Totals = Mapping[str, Tensor | float]
 ComputeTerms = Callable[[Any, Batch], Terms]
 
 
-class Engine(ABC):
+class Strategy(ABC):
     """A model and its optimizer, placed on the devices. Every rank calls the methods in the same order."""
 
     # Each rank holds only a part of the training state.
@@ -36,7 +36,7 @@ class Engine(ABC):
         """`model` is on the CPU, with the same weights on every rank."""
         self.model, self.hardware, self.config = model, hardware, config
 
-    def agree(self, *numbers: float) -> list[float]:
+    def largest(self, *numbers: float) -> list[float]:
         """The largest of each over all ranks."""
         if self.hardware.world.size == 1:
             return list(numbers)

@@ -6,7 +6,7 @@ from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import override
 from safetrain.models.hub import HfConfig
-from safetrain.strategies.base import Engine
+from safetrain.strategies.base import Strategy
 from safetrain.strategies.zero_config import read_own
 
 # Imported on demand: FSDP's modules take a second that other runs need not pay.
@@ -25,24 +25,24 @@ def strategy_name(config: Config) -> str:
         name = f"zero{stage}" if stage in (1, 2, 3) else "ddp"
     if strategy.deepspeed_config is not None and not name.startswith("zero"):
         raise usage_error(f"strategy={name} reads no DeepSpeed config", "strategy=zero2, or remove the config")
-    if strategy.offload and not engine_class(name).shards_state:
+    if strategy.offload and not strategy_class(name).shards_state:
         raise usage_error(f"strategy={name} cannot offload", "strategy=fsdp, or remove strategy.offload")
-    if config.train.optimizer == "adafactor" and engine_class(name).shards_state:
+    if config.train.optimizer == "adafactor" and strategy_class(name).shards_state:
         message = f"Adafactor works on whole matrices, and strategy={name} cuts them up"
         raise usage_error(message, "train.optimizer=adamw, or use ddp")
     return name
 
 
-def engine_class(name: str) -> type[Engine]:
+def strategy_class(name: str) -> type[Strategy]:
     module, _, attribute = _CLASSES[name].partition(".")
-    kind: type[Engine] = getattr(import_module(f"safetrain.strategies.{module}"), attribute)
+    kind: type[Strategy] = getattr(import_module(f"safetrain.strategies.{module}"), attribute)
     return kind
 
 
 def layer_drop(config: Config, model: HfConfig) -> list[Finding]:
     """Ranks draw their own random numbers, so each would skip other layers, and with them other collectives."""
     keys = [key for key, value in model.to_dict().items() if key.endswith("layerdrop") and value]
-    if not keys or not engine_class(config.strategy.name).in_lockstep:
+    if not keys or not strategy_class(config.strategy.name).in_lockstep:
         return []
     message = (
         f"this model drops layers at random, and under strategy={config.strategy.name} all ranks must run the same"

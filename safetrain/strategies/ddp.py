@@ -11,10 +11,10 @@ from safetrain.models.memory import release_memory
 from safetrain.strategies.accelerator import new_accelerator
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Terms, Totals, share_of_loss
 from safetrain.strategies.buckets import BucketGradients
+from safetrain.strategies.embeddings import average_gradient, untied_embeddings
 from safetrain.strategies.hardware import Hardware
-from safetrain.strategies.native import NativeEngine
-from safetrain.strategies.tables import average_gradient, lookup_tables
-from safetrain.tasks.batch import Batch
+from safetrain.strategies.native import NativeStrategy
+from safetrain.tasks.core.batch import Batch
 
 
 class _ModelWithLoss(nn.Module):
@@ -31,7 +31,7 @@ class _ModelWithLoss(nn.Module):
         return compute_loss(self.model)
 
 
-class Ddp(NativeEngine):
+class Ddp(NativeStrategy):
     """Gradients are all-reduced during the last micro-batch's backward pass.
 
     The micro-batches before it enter no collective, so ranks may run unequal numbers of them.
@@ -41,12 +41,12 @@ class Ddp(NativeEngine):
         super().__init__(model, make_optimizer, hardware, config)
         model.to(hardware.device)
         # On GPUs it is cheaper to send a whole embedding matrix than to wait for the device to list its touched rows.
-        self._tables = lookup_tables(model) if hardware.world.size > 1 and hardware.device.type == "cpu" else []
+        self._embeddings = untied_embeddings(model) if hardware.world.size > 1 and hardware.device.type == "cpu" else []
         self._wrap()
         self.optimizer = make_optimizer(model.parameters())
 
     def _wrap(self) -> None:
-        for table in self._tables:
+        for table in self._embeddings:
             table.requires_grad_(False)  # DDP leaves out what is frozen when it is built.
         self._reduced = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._buckets = BucketGradients(self._reduced) if self.hardware.world.size > 1 else None
@@ -54,7 +54,7 @@ class Ddp(NativeEngine):
         self._wrapped = self._accelerator.prepare_model(_ModelWithLoss(self.model))
         if self._buckets:
             self._buckets.adopt_views()
-        for table in self._tables:
+        for table in self._embeddings:
             table.requires_grad_(True)
 
     def _unwrap(self) -> None:
@@ -68,22 +68,22 @@ class Ddp(NativeEngine):
             with self._buckets.reducing(loss) if self._buckets and last else nullcontext():
                 self._backward(loss)
         if last:
-            self._reduce_tables()
+            self._reduce_embeddings()
         return loss.detach()
 
     def _terms(self, model: nn.Module, compute: ComputeTerms, batch: Batch) -> Terms:
         with self.autocast():
             return compute(model, self.placed(batch))
 
-    def _reduce_tables(self) -> None:
-        for table in self._tables:
+    def _reduce_embeddings(self) -> None:
+        for table in self._embeddings:
             average_gradient(table)
 
     def abandon_step(self) -> None:
         if self._buckets and not self._buckets.finish_reduction():
             # This pass joins the other ranks' all-reduces. It reaches every parameter, and needs no memory.
             self._wrapped(lambda model: sum(parameter.sum() for parameter in self._reduced)).backward()
-        self._reduce_tables()
+        self._reduce_embeddings()
 
     def zero_grad(self) -> None:
         super().zero_grad()

@@ -12,7 +12,7 @@ from safetrain.strategies.base import ComputeTerms, Terms
 from safetrain.strategies.ddp import Ddp
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.replicas import replicate
-from safetrain.tasks.batch import Batch
+from safetrain.tasks.core.batch import Batch
 
 
 class Dp(Ddp):

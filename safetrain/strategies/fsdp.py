@@ -15,11 +15,11 @@ from safetrain.models.hub import HfModel
 from safetrain.models.layers import stacked_layers
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Totals, share_of_loss
 from safetrain.strategies.hardware import Hardware
-from safetrain.strategies.native import NativeEngine
-from safetrain.tasks.batch import Batch
+from safetrain.strategies.native import NativeStrategy
+from safetrain.tasks.core.batch import Batch
 
 
-class Fsdp(NativeEngine):
+class Fsdp(NativeStrategy):
     """accelerate ignores its FSDP plugin on the CPU, so torch is called directly."""
 
     shards_state = in_lockstep = True

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from safetrain.config.schema import Config
+from safetrain.distributed.world import World
 from safetrain.findings import Finding, refusal, usage_error
 from safetrain.findings.text import counted, describe_error
-from safetrain.ranks.world import World
 
 _DEVICE_FILES = Path("/dev")
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from safetrain.config.schema import Config
 from safetrain.models.hub import HfModel
-from safetrain.strategies.base import Engine, MakeOptimizer, set_lr
+from safetrain.strategies.base import MakeOptimizer, Strategy, set_lr
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.loss_scale import LossScale
 
 
-class NativeEngine(Engine):
+class NativeStrategy(Strategy):
     def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
         super().__init__(model, make_optimizer, hardware, config)
         self._scaler = LossScale() if hardware.precision == "fp16" else None

@@ -1,4 +1,4 @@
-"""nn.DataParallel, mended: replicas that have parameters, short batches, and a loss whose mean is right."""
+"""nn.DataParallel, fixed: replicas that have parameters, short batches, and a loss whose mean is right."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -22,11 +22,11 @@ def replicate(module: nn.Module, devices: Sequence[int | torch.device]) -> list[
     replicas = nn.parallel.replicate(module, devices, detach=not torch.is_grad_enabled())
     for replica in replicas:
         for original, copy in zip(module.modules(), replica.modules(), strict=True):
-            _mend(original, copy)
+            _fix_replica(original, copy)
     return replicas
 
 
-def _mend(original: nn.Module, copy: nn.Module) -> None:
+def _fix_replica(original: nn.Module, copy: nn.Module) -> None:
     # torch hides a replica's weights in `_former_parameters`, and offers no public way to get at them.
     state = vars(copy)
     state["_parameters"] = {name: state["_former_parameters"].get(name) for name in original._parameters}
@@ -108,7 +108,7 @@ def _rescaled(output: Any, factor: float) -> Any:
     return output
 
 
-_MENDED: dict[str, Any] = {"replicate": _replicate, "scatter": _scatter, "parallel_apply": _parallel_apply}
+_FIXED: dict[str, Any] = {"replicate": _replicate, "scatter": _scatter, "parallel_apply": _parallel_apply}
 
 
 class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
@@ -126,8 +126,8 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
 @contextmanager
 def patch_data_parallel() -> Iterator[None]:
     """Inside this block every nn.DataParallel behaves as `DataParallel`, for when a library does the wrapping."""
-    before = {name: getattr(nn.DataParallel, name) for name in _MENDED}
-    for name, method in _MENDED.items():
+    before = {name: getattr(nn.DataParallel, name) for name in _FIXED}
+    for name, method in _FIXED.items():
         setattr(nn.DataParallel, name, method)
     try:
         yield

@@ -15,13 +15,13 @@ from safetrain.config.schema import Config
 from safetrain.findings import Finding, refusal, usage_error
 from safetrain.findings.text import describe_error
 from safetrain.models.hub import HfModel
-from safetrain.strategies.base import ComputeTerms, Engine, MakeOptimizer, Totals, set_lr, share_of_loss
+from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Strategy, Totals, set_lr, share_of_loss
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.zero_config import conflicts, engine_config, stage_of
-from safetrain.tasks.batch import Batch
+from safetrain.tasks.core.batch import Batch
 
 
-class Zero(Engine):
+class Zero(Strategy):
     shards_state = in_lockstep = True
 
     @classmethod

@@ -47,10 +47,10 @@ def conflicts(config: Config, hardware: Hardware) -> list[Finding]:
             "engine-config-conflict",
             "error",
             f"{file} sets {key} to {json.dumps(theirs)}" + (f", and this run has {ours}" if ours else ""),
-            f'{cure}, or write "auto" in the file' if cure else "remove it from the file",
+            f'{setting}, or write "auto" in the file' if setting else "remove it from the file",
             "safetrain's settings are the only source for this, so that neither can win unnoticed",
         )
-        for key, theirs, ours, cure in _differences(read_own(config), config, hardware)
+        for key, theirs, ours, setting in _differences(read_own(config), config, hardware)
     ]
 
 

@@ -1,4 +1,4 @@
-"""One class for each sound."""
+"""One class for each audio clip."""
 
 import math
 from pathlib import Path
@@ -9,29 +9,29 @@ import torch
 from numpy.typing import NDArray
 
 from safetrain.data.cache import Cache
-from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.rows import Ints, Rows
+from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Example, Finding
 from safetrain.models.limits import Limits
-from safetrain.models.probe import largest
+from safetrain.models.probing.probe import largest
+from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
-from safetrain.models.twin import Twin
-from safetrain.tasks.batch import Encoded
-from safetrain.tasks.media import SIZE, File, MediaClassification
+from safetrain.tasks.core.batch import Encoded
+from safetrain.tasks.core.media import SIZE, File, MediaClassification
 
 _TOKENS_A_SECOND = 50
 _PROBED_SECONDS = 2
 
 
 class AudioClassification(MediaClassification):
-    """Sounds are mixed to one channel and resampled to the model's rate."""
+    """Audio clips are mixed to one channel and resampled to the model's rate."""
 
     name = "audio_classification"
     head = Head("AutoModelForAudioClassification", "MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING", "class", reads_text=False)
     own_settings = frozenset({"media", "label", "labels", "label_pattern", "unlabelled", "max_seconds"})
     medium, reader, processor_class = "audio", ("soundfile", "audio"), "AutoFeatureExtractor"
 
-    def fit_budget(self, limits: Limits, twin: Twin) -> list[Finding]:
+    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
         extractor, self._rate = self.spec.processor, int(self.spec.processor.sampling_rate)
         short, long = (self._features(np.zeros(seconds * self._rate, np.float32)) for seconds in (1, _PROBED_SECONDS))
         self._main = next(iter(short))
@@ -40,10 +40,10 @@ class AudioClassification(MediaClassification):
         window = getattr(extractor, "chunk_length", None) or getattr(extractor, "max_length", math.inf) / 100
         self._longest = round(min(self.config.data.max_seconds, window if self._is_fixed else math.inf) * self._rate)
         self._frames_a_token = len(long[self._main]) / (_PROBED_SECONDS * _TOKENS_A_SECOND)
-        self._shortest = {training: self._find_shortest(twin, training) for training in (False, True)}
+        self._shortest = {training: self._find_shortest(prober, training) for training in (False, True)}
         return []
 
-    def _find_shortest(self, twin: Twin, training: bool) -> int:
+    def _find_shortest(self, prober: Prober, training: bool) -> int:
         """The fewest samples that the model takes: in training it may need enough to mask a stretch of them."""
 
         def fails(samples: int) -> bool:
@@ -51,14 +51,14 @@ class AudioClassification(MediaClassification):
                 features = self._features(np.zeros(samples, np.float32))
             except ValueError:
                 return True
-            return twin.run({name: torch.from_numpy(each)[None] for name, each in features.items()}).error is not None
+            return prober.run({name: torch.from_numpy(each)[None] for name, each in features.items()}).error is not None
 
-        twin.model.train(training)
+        prober.model.train(training)
         try:
             most = _PROBED_SECONDS * self._rate
             return 1 if self._is_fixed or fails(most) else largest(fails, 0, most, []) + 1
         finally:
-            twin.model.eval()
+            prober.model.eval()
 
     def measure(self, file: File) -> int:
         samples, rate = _read(file)
@@ -66,21 +66,22 @@ class AudioClassification(MediaClassification):
             raise ValueError("it has no samples, or some that are not finite")
         return math.ceil(len(samples) * self._rate / rate)
 
-    def encode_inputs(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
-        rows, faults = super().encode_inputs(rows, cache)
+    def encode_inputs(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+        rows, violations = super().encode_inputs(rows, cache)
         sizes, policy = rows.measure(SIZE, lambda array: array), self.config.data.overlong
         one, many = (
-            f"{subject} longer than {self._longest / self._rate:g} s" for subject in ("sound is", "sounds are")
+            f"{subject} longer than {self._longest / self._rate:g} s"
+            for subject in ("audio clip is", "audio clips are")
         )
         fate, advice = "left out" if policy == "skip" else "cut", "nothing, or set data.max_seconds or data.overlong"
         cause = Cause("rows-truncated", f"{one} and is {fate}", f"{many} and are {fate}", "", "", advice, "warning")
         if policy == "stop":
-            cause = Cause("sequence-too-long", one, many, cure="data.overlong=truncate", advice="shorten the sounds")
+            cause = Cause("sequence-too-long", one, many, setting="data.overlong=truncate", advice="shorten the clips")
 
         def explain(index: int) -> Example:
             return rows.example(index, detail=f"lasts {sizes[index] / self._rate:.1f} s")
 
-        return rows, faults + faults_at(cause, rows, sizes > self._longest, explain, drops=policy == "skip")
+        return rows, violations + violations_at(cause, rows, sizes > self._longest, explain, drops=policy == "skip")
 
     def lengths(self, rows: Rows) -> Ints:
         return (-(-self.shapes(rows) * _TOKENS_A_SECOND // self._rate))[:, None]

@@ -10,23 +10,19 @@ from numpy.typing import NDArray
 
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column, holds_lists, text_columns
-from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.names import CHAT_NAMES, SOURCES_AND_TARGETS, named, named_pair, normalised
 from safetrain.data.rows import Ints, Rows
 from safetrain.data.source import Source
+from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Finding, usage_error
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
+from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import as_ids
-from safetrain.models.twin import Twin
-from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, only
-from safetrain.tasks.batch import IGNORED, Batch, Encoded, pad
-from safetrain.tasks.blocks import Blocks, block_setting, block_size
-from safetrain.tasks.budget import Budget, too_long
-from safetrain.tasks.causal_rows import PROBLEM, REWRITTEN, CausalEncoding
-from safetrain.tasks.chat_template import ChatTemplate, settle_template
-from safetrain.tasks.language_model import (
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, pad
+from safetrain.tasks.core.language_model import (
     blank_texts,
     marked,
     missed_tokens,
@@ -38,8 +34,12 @@ from safetrain.tasks.language_model import (
     token_hits,
 )
 from safetrain.tasks.masked_lm import MaskedLM
-from safetrain.tasks.messages import SIDE_COLUMNS, ChatColumns
-from safetrain.tasks.tokenise import FULL_LENGTH, overlong_rows, special_tokens
+from safetrain.tasks.preprocessing.blocks import Blocks, block_setting, block_size
+from safetrain.tasks.preprocessing.budget import Budget, too_long
+from safetrain.tasks.preprocessing.causal_rows import PROBLEM, REWRITTEN, CausalEncoding
+from safetrain.tasks.preprocessing.chat_template import ChatTemplate, settle_template
+from safetrain.tasks.preprocessing.messages import SIDE_COLUMNS, ChatColumns
+from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, overlong_rows, special_tokens
 
 _BAD_CHAT = Cause("malformed-row", "chat cannot be used", "chats cannot be used", advice="correct the file")
 _REWRITTEN = Cause(
@@ -96,7 +96,9 @@ class CausalLM(Task):
             text = given or source_alone(source, None)
         # A model that learnt from chats gets a bare prompt as a user's message.
         self._is_chat |= (
-            self.purpose != "train" and bool(self.spec.recipe.get("chat")) and bool(target or not self.labelled)
+            self.purpose != "train"
+            and bool(self.spec.preprocessing_config.get("chat"))
+            and bool(target or not self.labelled)
         )
         chosen = {"data.text": as_setting(text), "data.target": target}
         if target or self._is_chat:
@@ -124,7 +126,7 @@ class CausalLM(Task):
             return {"text": Role(roles["text"].columns, "any text")}
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         return rows, blank_texts(rows) if self._is_text else []
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
@@ -143,8 +145,8 @@ class CausalLM(Task):
             self.config = self.config.updated({"data.separator": _separator(next(iter(splits.values())))})
         return findings
 
-    def fit_budget(self, limits: Limits, twin: Twin) -> list[Finding]:
-        data, findings = self.config.data, super().fit_budget(limits, twin)
+    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
+        data, findings = self.config.data, super().fit_budget(limits, prober)
         findings += too_long("data.block_size", data.block_size, limits.length, limits)
         self._block_size, self._limit = block_size(data, self.budget.source, limits), limits.max_length
         if data.block_size == "auto":
@@ -153,7 +155,7 @@ class CausalLM(Task):
             self.budget = Budget(min(self.budget.source or self._limit, self._limit - 1))
         return findings
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if self.tokenised:
             return rows, []
         data, tokenizer = self.config.data, self.spec.require_tokenizer()
@@ -179,14 +181,16 @@ class CausalLM(Task):
         encoded = rows.derive(cache, (self.tokenizer_key, encoding), encoding.encode)
         return encoded, self._faults(encoded)
 
-    def _faults(self, rows: Rows) -> list[Fault]:
+    def _faults(self, rows: Rows) -> list[Violation]:
         budget, policy, side = self.budget.source, self.config.data.overlong, "chat" if self._is_chat else "text"
         bad = rows.measure(PROBLEM, pc.is_valid)
-        faults = faults_at(_BAD_CHAT, rows, bad, lambda i: rows.example(i, detail=rows.record(i, [PROBLEM])[PROBLEM]))
-        faults += faults_at(_REWRITTEN, rows, rows.measure(REWRITTEN, lambda array: array), rows.example)
-        faults += overlong_rows(rows, FULL_LENGTH, budget, policy, side)
+        violations = violations_at(
+            _BAD_CHAT, rows, bad, lambda i: rows.example(i, detail=rows.record(i, [PROBLEM])[PROBLEM])
+        )
+        violations += violations_at(_REWRITTEN, rows, rows.measure(REWRITTEN, lambda array: array), rows.example)
+        violations += overlong_rows(rows, FULL_LENGTH, budget, policy, side)
         if not self.labelled or self._is_text:
-            return faults
+            return violations
         empty, lengths = ~bad & (rows.measure("labels", _count_targets) == 0), rows.measure(FULL_LENGTH, lambda a: a)
         cut = lengths > (budget or np.inf)
         one, many = (
@@ -196,8 +200,8 @@ class CausalLM(Task):
             "no-target-tokens", one, many, "the prompt fills it", "data.overlong=truncate_left", "raise data.max_length"
         )
         lost_rows = empty & cut & (policy not in ("skip", "stop"))
-        faults += faults_at(lost, rows, lost_rows, lambda i: rows.example(i, detail=f"has {lengths[i]} tokens"))
-        return faults + faults_at(_NO_ANSWER, rows, empty & ~cut, rows.example)
+        violations += violations_at(lost, rows, lost_rows, lambda i: rows.example(i, detail=f"has {lengths[i]} tokens"))
+        return violations + violations_at(_NO_ANSWER, rows, empty & ~cut, rows.example)
 
     def begin(self, rows: Rows, limits: Limits) -> None:
         if self.config.generate.max_new_tokens == "auto":
@@ -265,8 +269,8 @@ class CausalLM(Task):
         ids, tokenizer = only(outputs), self.spec.tokenizer
         return {"prediction": tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids, "score": None}
 
-    def recipe(self) -> dict[str, Any]:
-        return {**super().recipe(), "generate": self.config.generate.model_dump(), "chat": self._is_chat}
+    def preprocessing_config(self) -> dict[str, Any]:
+        return {**super().preprocessing_config(), "generate": self.config.generate.model_dump(), "chat": self._is_chat}
 
 
 def _count_targets(labels: pa.Array) -> pa.Array:

@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from safetrain.data.cache import Cache
-from safetrain.data.faults import Fault
 from safetrain.data.rows import Rows
+from safetrain.data.violations import Violation
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import listed
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
-from safetrain.tasks.base import Answer, Outputs, Scored, only
-from safetrain.tasks.batch import IGNORED, Batch, to_device
-from safetrain.tasks.class_checks import stray_labels, suspicious_classes
-from safetrain.tasks.classes import find_classes, set_classes
-from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
+from safetrain.tasks.core.base import Answer, Outputs, Scored, only
+from safetrain.tasks.core.batch import IGNORED, Batch, to_device
+from safetrain.tasks.core.labelled import SEQUENCE_HEAD, Labelled
+from safetrain.tasks.preprocessing.class_checks import stray_labels, suspicious_classes
+from safetrain.tasks.preprocessing.classes import find_classes, set_classes
 
 
 class Classification(Labelled):
@@ -35,7 +35,7 @@ class Classification(Labelled):
 
     _class_weights: NDArray[np.float64] | None = None
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         return rows, self.unlabelled(rows)
 
     def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
@@ -45,21 +45,21 @@ class Classification(Labelled):
         set_classes(self.spec, self.labels)
         return suspicious_classes(splits["train"], self.classes, declared is not None) if "train" in splits else []
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
-        encoded, faults = self.encode_inputs(rows, cache)
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+        encoded, violations = self.encode_inputs(rows, cache)
         if not self.labelled:
-            return encoded, faults
+            return encoded, violations
         valid = self.classes.valid_ids(rows.split)
 
         def class_ids(batch: pa.RecordBatch) -> pa.Array:
-            # Stray labels get their own fault below, which knows more cures than the scan's rule would.
+            # Stray labels get their own fault below, which knows more fixes than the scan's rule would.
             found = pc.index_in(batch["label"], pa.array(list(valid), batch["label"].type))
             return pa.array(list(valid.values()), pa.int64()).take(found).fill_null(IGNORED)
 
         encoded = encoded.with_column("labels", class_ids)
-        return encoded, [*faults, *stray_labels(encoded, self.classes)]
+        return encoded, [*violations, *stray_labels(encoded, self.classes)]
 
-    def encode_inputs(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def encode_inputs(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         return super().encode(rows, cache)
 
     def begin(self, rows: Rows, limits: Limits) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from safetrain.data.rows import Ints, Rows
 from safetrain.models.spec import Head
-from safetrain.tasks.batch import Encoded
-from safetrain.tasks.media import File, MediaClassification
+from safetrain.tasks.core.batch import Encoded
+from safetrain.tasks.core.media import File, MediaClassification
 
 _PIXELS_A_TOKEN = 16 * 16
 

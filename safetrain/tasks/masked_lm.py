@@ -7,20 +7,20 @@ import numpy as np
 
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, text_columns
-from safetrain.data.faults import Fault
 from safetrain.data.rows import Rows
 from safetrain.data.source import Source
+from safetrain.data.violations import Violation
 from safetrain.findings import Finding, usage_error
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
+from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
-from safetrain.models.twin import Twin
-from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, only
-from safetrain.tasks.batch import IGNORED, Batch, Encoded
-from safetrain.tasks.blocks import Blocks, block_setting, block_size
-from safetrain.tasks.budget import too_long
-from safetrain.tasks.language_model import blank_texts, missed_tokens, perplexity, token_accuracy, token_hits
-from safetrain.tasks.tokenise import special_tokens
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.core.batch import IGNORED, Batch, Encoded
+from safetrain.tasks.core.language_model import blank_texts, missed_tokens, perplexity, token_accuracy, token_hits
+from safetrain.tasks.preprocessing.blocks import Blocks, block_setting, block_size
+from safetrain.tasks.preprocessing.budget import too_long
+from safetrain.tasks.preprocessing.tokenise import special_tokens
 
 
 class MaskedLM(Task):
@@ -45,7 +45,7 @@ class MaskedLM(Task):
             roles[name] = Role((name,), "integers" if name in source.columns else "absent")
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         return rows, [] if self.tokenised else blank_texts(rows)
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
@@ -58,16 +58,16 @@ class MaskedLM(Task):
             return [Finding("special-token-mismatch", "error", "there is no mask token to hide tokens with", fix)]
         return []
 
-    def fit_budget(self, limits: Limits, twin: Twin) -> list[Finding]:
+    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
         data = self.config.data
-        findings = super().fit_budget(limits, twin)
+        findings = super().fit_budget(limits, prober)
         findings += too_long("data.block_size", data.block_size, limits.length, limits)
         self._block_size = 0 if self.tokenised else block_size(data, self.budget.source, limits)
         if not self.tokenised and data.block_size == "auto":
             self.config = self.config.updated({"data.block_size": self._block_size})
         words = limits.values.get("input_ids")
         if self.masks_rows and words and self.mask_id is not None and self.mask_id >= words.limit:
-            message = f"the mask token has id {self.mask_id}, and the word table has {words.limit} rows"
+            message = f"the mask token has id {self.mask_id}, and the embedding matrix has {words.limit} rows"
             if data.mask_token_id is None:
                 findings.append(
                     Finding("tokenizer-larger-than-model", "error", message, "model.resize_embeddings=true")
@@ -76,7 +76,7 @@ class MaskedLM(Task):
                 findings.append(Finding("token-id-out-of-range", "error", message, "lower data.mask_token_id"))
         return findings
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self._block_size:
             return super().encode(rows, cache)
         tokenizer = self.spec.require_tokenizer()

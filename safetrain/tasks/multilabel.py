@@ -9,18 +9,18 @@ import pyarrow as pa
 from safetrain.data.cache import Cache
 from safetrain.data.cells import TEXTS
 from safetrain.data.columns import find_column
-from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.rows import Rows
 from safetrain.data.source import Source
+from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Finding, refusal
 from safetrain.findings.text import listed, override
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.base import Answer, Outputs, Scored, only
-from safetrain.tasks.batch import Batch
-from safetrain.tasks.class_checks import doubtful_classes, stray_labels
-from safetrain.tasks.classes import declared_names, find_classes, set_classes
-from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
+from safetrain.tasks.core.base import Answer, Outputs, Scored, only
+from safetrain.tasks.core.batch import Batch
+from safetrain.tasks.core.labelled import SEQUENCE_HEAD, Labelled
+from safetrain.tasks.preprocessing.class_checks import doubtful_classes, stray_labels
+from safetrain.tasks.preprocessing.classes import declared_names, find_classes, set_classes
 
 SEPARATORS = ",;|"
 _FLAGS = {**dict.fromkeys(("0", "0.0", "false", "no"), False), **dict.fromkeys(("1", "1.0", "true", "yes"), True)}
@@ -53,7 +53,7 @@ class Multilabel(Labelled):
             return tuple(find_column(source, "data.label", name) for name in given)
         return super().label_columns(source, taken)
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         cells = rows.column("label").to_pylist()
@@ -71,7 +71,9 @@ class Multilabel(Labelled):
         )
         named = rows.with_column("label", lambda batch: pa.array(map(chosen, batch["label"].to_pylist()), TEXTS))
         column = rows.user_column("label")
-        return named, faults_at(_NOT_FLAGS, named, wrong, lambda i: rows.example(i, column, cells[i], listed(cells[i])))
+        return named, violations_at(
+            _NOT_FLAGS, named, wrong, lambda i: rows.example(i, column, cells[i], listed(cells[i]))
+        )
 
     def _find_flag_names(self, rows: Rows, cells: list[list[str]]) -> list[str] | None:
         if len(columns := rows.roles["label"].columns) > 1:
@@ -126,11 +128,11 @@ class Multilabel(Labelled):
         fix = "task=classification, or set data.label_separator to what stands between a row's labels"
         return [Finding("suspicious-labels", "warning", "every training row has exactly one label", fix)]
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         # The labels' form depends on these, and they are carried into the cached rows.
-        encoded, faults = super().encode(rows.keyed(self._flag_names, self._separator), cache)
+        encoded, violations = super().encode(rows.keyed(self._flag_names, self._separator), cache)
         if not self.labelled:
-            return encoded, faults
+            return encoded, violations
         ids, width = self.classes.valid_ids(rows.split), len(self.classes.names)
 
         def flags(batch: pa.RecordBatch) -> pa.Array:
@@ -140,7 +142,7 @@ class Multilabel(Labelled):
             return pa.FixedSizeListArray.from_arrays(table.ravel(), width)
 
         encoded = encoded.with_column("labels", flags)
-        return encoded, [*faults, *stray_labels(encoded, self.classes)]
+        return encoded, [*violations, *stray_labels(encoded, self.classes)]
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)

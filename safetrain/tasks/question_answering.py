@@ -12,19 +12,20 @@ from torch import Tensor
 
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column, missing_column, text_columns
-from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.names import QUESTIONS_AND_CONTEXTS, named, named_pair
 from safetrain.data.rows import Rows
 from safetrain.data.source import Source
+from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.answers import Answers, BadAnswerError, match
-from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, by_record
-from safetrain.tasks.batch import Batch
-from safetrain.tasks.context_windows import (
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, by_record
+from safetrain.tasks.core.batch import Batch
+from safetrain.tasks.core.language_model import marked
+from safetrain.tasks.metrics.answers import Answers, BadAnswerError, match
+from safetrain.tasks.preprocessing.context_windows import (
     ANSWER_LOST,
     CHARACTER_ENDS,
     CHARACTER_STARTS,
@@ -32,8 +33,7 @@ from safetrain.tasks.context_windows import (
     ContextWindows,
     null_position,
 )
-from safetrain.tasks.language_model import marked
-from safetrain.tasks.tokenise import FULL_LENGTH, overlong_rows
+from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, overlong_rows
 
 _POSITIONS = ("start_positions", "end_positions")
 _ANSWER_NAMES = (("answers.text",), ("answers", "answer", "answertext", "answer.text"))
@@ -101,7 +101,7 @@ class QuestionAnswering(Task):
         roles = {name: role for name, role in super().roles(source).items() if name not in _POSITIONS}
         return roles | ({"label": Role(self._answer_columns(source), "json")} if self.labelled else {})
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         problems, index = {}, 0
@@ -113,7 +113,7 @@ class QuestionAnswering(Task):
                     problems[index] = f"the answer {error}"
                 index += 1
         wrong, column = np.isin(np.arange(len(rows)), list(problems)), rows.user_column("label")
-        return rows, faults_at(_INVALID, rows, wrong, lambda i: rows.example(i, column, detail=problems[i]))
+        return rows, violations_at(_INVALID, rows, wrong, lambda i: rows.example(i, column, detail=problems[i]))
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         if not self.tokenised:
@@ -123,21 +123,26 @@ class QuestionAnswering(Task):
         self.spec.config.num_labels = 2  # The head's outputs: start and end.
         return []
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if self.tokenised:
             return rows.with_column("labels", _token_spans) if self.labelled else rows, []
         data, budget, tokenizer = self.config.data, self.budget.source, self.spec.tokenizer
         stride = min(_USUAL_STRIDE, (budget or 3 * _USUAL_STRIDE) // 3) if data.stride == "auto" else data.stride
         windows = ContextWindows(budget, stride, "token_type_ids" in self.input_names)
         rows = rows.derive(cache, (self.tokenizer_key, windows), lambda chunk: windows.encode(tokenizer, chunk))
-        faults = overlong_rows(rows, FULL_LENGTH, windows.longest_question, data.overlong)
-        return rows, faults + faults_at(_LOST, rows, rows.measure(ANSWER_LOST, lambda array: array), rows.example)
+        violations = overlong_rows(rows, FULL_LENGTH, windows.longest_question, data.overlong)
+        return rows, violations + violations_at(
+            _LOST, rows, rows.measure(ANSWER_LOST, lambda array: array), rows.example
+        )
 
     def begin(self, rows: Rows, limits: Limits) -> None:
         """A model says "no answer" only if it was trained to, and picks no span far longer than it has seen."""
-        recipe = self.spec.recipe if self.purpose != "train" else {}
-        self._longest, self._may_abstain = recipe.get("longest_answer", _USUAL_LONGEST_ANSWER), recipe.get("abstains")
-        if self.labelled and not recipe:
+        preprocessing_config = self.spec.preprocessing_config if self.purpose != "train" else {}
+        self._longest, self._may_abstain = (
+            preprocessing_config.get("longest_answer", _USUAL_LONGEST_ANSWER),
+            preprocessing_config.get("abstains"),
+        )
+        if self.labelled and not preprocessing_config:
             spans = rows.column("labels").combine_chunks().flatten().to_numpy().reshape(-1, 2)
             self._longest = max(self._longest, int(np.diff(spans).max()) + 1 if self.purpose == "train" else 0)
             self._may_abstain = any(not self._accepted(rows, index) for index in range(len(rows)))
@@ -219,8 +224,8 @@ class QuestionAnswering(Task):
         fault = (1 - match(found["prediction"], accepted)[1]) * (1 + found["score"])
         return Answer(" | ".join(map(str, accepted)), str(found["prediction"]), fault)
 
-    def recipe(self) -> dict[str, Any]:
-        return {**super().recipe(), "longest_answer": self._longest, "abstains": self._may_abstain}
+    def preprocessing_config(self) -> dict[str, Any]:
+        return {**super().preprocessing_config(), "longest_answer": self._longest, "abstains": self._may_abstain}
 
 
 def _token_span(cell: str | None, length: int) -> list[int]:

@@ -9,20 +9,20 @@ import pyarrow as pa
 
 from safetrain.data.cache import Cache
 from safetrain.data.columns import missing_column
-from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.names import SCORE_NAMES, named, normalised
 from safetrain.data.numbers import decimal_style, is_number, parse_number
 from safetrain.data.rows import Mask, Rows
 from safetrain.data.source import Source
+from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Example, Finding, refusal, usage_error
 from safetrain.findings.text import shorten
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
 from safetrain.models.weights import WITHIN_REACH
-from safetrain.tasks.base import Answer, Outputs, Scored, only
-from safetrain.tasks.batch import Batch
-from safetrain.tasks.classes import set_classes
-from safetrain.tasks.labelled import SEQUENCE_HEAD, Labelled
+from safetrain.tasks.core.base import Answer, Outputs, Scored, only
+from safetrain.tasks.core.batch import Batch
+from safetrain.tasks.core.labelled import SEQUENCE_HEAD, Labelled
+from safetrain.tasks.preprocessing.classes import set_classes
 
 _NO_NUMBER = Cause(
     "malformed-row",
@@ -77,7 +77,7 @@ class Regression(Labelled):
             raise missing_column(source, message, "data.label", found)
         return (found[0],)
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         column, texts, data = rows.user_column("label"), rows.column("label").to_pylist(), self.config.data
@@ -100,9 +100,9 @@ class Regression(Labelled):
         missing = numbers.measure("label", lambda array: array.is_null())
         values = numbers.measure("label", lambda array: array.fill_null(0))
         too_large = ~(np.abs(values) < _LARGEST)
-        faults = faults_at(_NO_NUMBER, rows, missing & wanted, explain) + self.unlabelled(rows)
-        faults += faults_at(_NOT_FINITE, rows, too_large & wanted, explain)
-        return numbers, faults + faults_at(_TOTAL, rows, _is_total(values), explain)
+        violations = violations_at(_NO_NUMBER, rows, missing & wanted, explain) + self.unlabelled(rows)
+        violations += violations_at(_NOT_FINITE, rows, too_large & wanted, explain)
+        return numbers, violations + violations_at(_TOTAL, rows, _is_total(values), explain)
 
     def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
         if self.spec.settings.config.get("num_labels", 1) != 1:
@@ -122,13 +122,13 @@ class Regression(Labelled):
             return [Finding("suspicious-labels", "warning", message, "scale them to about 1, or take logarithms", why)]
         return []
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
-        encoded, faults = super().encode(rows, cache)
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+        encoded, violations = super().encode(rows, cache)
 
         def as_lists(batch: pa.RecordBatch) -> pa.Array:
             return pa.FixedSizeListArray.from_arrays(batch["label"].fill_null(0), 1)
 
-        return encoded.with_column("labels", as_lists) if self.labelled else encoded, faults
+        return encoded.with_column("labels", as_lists) if self.labelled else encoded, violations
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
@@ -152,9 +152,9 @@ class Regression(Labelled):
         true = rows.record(min(outputs), ["label"])["label"]
         return Answer(f"{true:g}", f"{only(outputs):.4g}", abs(true - only(outputs)))
 
-    def recipe(self) -> dict[str, Any]:
+    def preprocessing_config(self) -> dict[str, Any]:
         """The decimal mark belongs to a file, and the next one may have the other."""
-        return {key: value for key, value in super().recipe().items() if key != "decimal"}
+        return {key: value for key, value in super().preprocessing_config().items() if key != "decimal"}
 
 
 def _is_total(values: Any) -> Mask:

@@ -7,19 +7,18 @@ import sacrebleu
 
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column
-from safetrain.data.faults import Fault
 from safetrain.data.rows import Rows
 from safetrain.data.source import Source
+from safetrain.data.violations import Violation
 from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
+from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.models.twin import Twin
-from safetrain.tasks.base import Answer, Outputs, Scored, Task, as_setting, only
-from safetrain.tasks.batch import Batch
-from safetrain.tasks.budget import too_long
-from safetrain.tasks.language_model import (
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.core.batch import Batch
+from safetrain.tasks.core.language_model import (
     marked,
     new_tokens,
     source_alone,
@@ -27,8 +26,9 @@ from safetrain.tasks.language_model import (
     token_accuracy,
     token_hits,
 )
-from safetrain.tasks.languages import language_columns, set_languages
-from safetrain.tasks.tokenise import FULL_TARGET_LENGTH, overlong_rows
+from safetrain.tasks.preprocessing.budget import too_long
+from safetrain.tasks.preprocessing.languages import language_columns, set_languages
+from safetrain.tasks.preprocessing.tokenise import FULL_TARGET_LENGTH, overlong_rows
 
 
 class Seq2Seq(Task):
@@ -61,19 +61,19 @@ class Seq2Seq(Task):
         self._first_token, findings = (None, []) if self.tokenised else set_languages(self.spec, self.config.data)
         return findings
 
-    def fit_budget(self, limits: Limits, twin: Twin) -> list[Finding]:
+    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
         asked = self.config.generate.max_new_tokens
-        return super().fit_budget(limits, twin) + too_long(
+        return super().fit_budget(limits, prober) + too_long(
             "generate.max_new_tokens", asked, limits.target_length, limits
         )
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
-        encoded, faults = super().encode(rows, cache)
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+        encoded, violations = super().encode(rows, cache)
         if not self.tokenised:
-            faults += overlong_rows(
+            violations += overlong_rows(
                 encoded, FULL_TARGET_LENGTH, self.budget.target, self.config.data.overlong, "target"
             )
-        return encoded, faults
+        return encoded, violations
 
     def begin(self, rows: Rows, limits: Limits) -> None:
         if self.config.generate.max_new_tokens == "auto":
@@ -131,8 +131,8 @@ class Seq2Seq(Task):
         expected, given = self._reference(rows, min(outputs)), only(outputs)[1]
         return Answer(expected, given, 100 - sacrebleu.sentence_chrf(given, [expected]).score)
 
-    def recipe(self) -> dict[str, Any]:
-        return {**super().recipe(), "generate": self.config.generate.model_dump()}
+    def preprocessing_config(self) -> dict[str, Any]:
+        return {**super().preprocessing_config(), "generate": self.config.generate.model_dump()}
 
     def _reference(self, rows: Rows, index: int) -> str:
         if not self.tokenised:

@@ -9,19 +9,19 @@ import pyarrow as pa
 from safetrain.data.cache import Cache
 from safetrain.data.cells import INTEGERS
 from safetrain.data.columns import Role, find_column, holds_lists, missing_column, one_column, text_columns
-from safetrain.data.faults import Cause, Fault, faults_at
 from safetrain.data.names import TAG_NAMES, WORD_NAMES, named
 from safetrain.data.rows import Rows
 from safetrain.data.source import Source
+from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Example, Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.base import Answer, Outputs, Scored, Task, by_record
-from safetrain.tasks.batch import IGNORED, Batch
-from safetrain.tasks.class_checks import doubtful_classes, stray_labels
-from safetrain.tasks.classes import find_classes, set_classes
-from safetrain.tasks.entities import entities, entity_scores
-from safetrain.tasks.word_windows import NO_TOKEN, WORD_STARTS, WordWindows
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, by_record
+from safetrain.tasks.core.batch import IGNORED, Batch
+from safetrain.tasks.metrics.entities import entities, entity_scores
+from safetrain.tasks.preprocessing.class_checks import doubtful_classes, stray_labels
+from safetrain.tasks.preprocessing.classes import find_classes, set_classes
+from safetrain.tasks.preprocessing.word_windows import NO_TOKEN, WORD_STARTS, WordWindows
 
 _UNEVEN = Cause(
     "malformed-row",
@@ -63,7 +63,7 @@ class TokenClassification(Task):
             roles["label"] = Role((find_column(source, "data.label", str(data.label)),), "words")
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         words, tags = rows.lengths("input_ids" if self.tokenised else "words"), rows.lengths("label")
@@ -73,7 +73,7 @@ class TokenClassification(Task):
                 index, rows.user_column("label"), detail=f"has {words[index]} words and {tags[index]} tags"
             )
 
-        return rows, faults_at(_UNEVEN, rows, words != tags, explain)
+        return rows, violations_at(_UNEVEN, rows, words != tags, explain)
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         if not self.tokenised:
@@ -91,7 +91,7 @@ class TokenClassification(Task):
         unnamed = Finding("suspicious-labels", "warning", message, "list the tags' names in data.labels")
         return [*doubtful_classes(self.classes), *([unnamed] if numbered else [])]
 
-    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Fault]]:
+    def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         ids = self.classes.valid_ids(rows.split)
 
         def tag_ids(batch: pa.RecordBatch) -> pa.Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from safetrain.config.schema import EvalConfig
-from safetrain.strategies.base import Engine
+from safetrain.strategies.base import Strategy
 from safetrain.training.job import Job
 
 
@@ -20,7 +20,7 @@ class Best:
     judged: int = 0
     weights: dict[str, Tensor] = field(default_factory=dict)
 
-    def judge(self, job: Job, engine: Engine, step: int, metrics: dict[str, float]) -> None:
+    def judge(self, job: Job, strategy: Strategy, step: int, metrics: dict[str, float]) -> None:
         settings = job.config.eval
         if (not settings.keep_best and settings.patience is None) or step == self.judged:
             return
@@ -32,7 +32,7 @@ class Best:
             return
         self.step, self.metrics, self.stale = step, metrics, 0
         if settings.keep_best:
-            self.weights = engine.whole_state(frozen_too=False)
+            self.weights = strategy.whole_state(frozen_too=False)
 
     def is_beaten_by(self, metrics: dict[str, float], settings: EvalConfig) -> bool:
         sign = -1 if settings.lower_is_better else 1

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from safetrain.checks.trainable import unused_parameters
+from safetrain.checks.behaviour.trainable import unused_parameters
 from safetrain.findings import Finding, SafetrainError
 from safetrain.findings.finding import MAX_EXAMPLES
-from safetrain.models.twin import Twin
-from safetrain.models.watch import OverrunError
-from safetrain.strategies.base import Engine, batch_norms
+from safetrain.models.probing.prober import Prober
+from safetrain.models.probing.watch import OverrunError
+from safetrain.strategies.base import Strategy, batch_norms
 from safetrain.training.evaluation import evaluate, rehearse_largest_batch
 from safetrain.training.job import Job
 from safetrain.training.step import run_step
@@ -15,19 +15,19 @@ from safetrain.training.step import run_step
 _ROWS_TO_SCORE = 2
 
 
-def rehearse_on_twin(job: Job, twin: Twin) -> None:
+def rehearse_without_weights(job: Job, prober: Prober) -> None:
     """This rank's first and longest batches, on the CPU and with no collective: an overrun here harms nothing.
 
     It catches indices that the model computes from several inputs, which no rule about one column can.
     """
     for step in dict.fromkeys([1, job.largest_step]):
         batch = job.step_batches(step)[0]
-        if not isinstance(error := twin.run(job.task.model_inputs(batch)).error, OverrunError):
+        if not isinstance(error := prober.run(job.task.model_inputs(batch)).error, OverrunError):
             continue
         alone = [
             int(index)
             for nth, index in enumerate(batch.indices)
-            if isinstance(twin.run(job.task.model_inputs(batch.part(np.array([nth])))).error, OverrunError)
+            if isinstance(prober.run(job.task.model_inputs(batch.part(np.array([nth])))).error, OverrunError)
         ]
         examples = tuple(job.splits["train"].example(index) for index in sorted(alone)[:MAX_EXAMPLES])
         message = f"in step {step}, {error}"
@@ -35,7 +35,7 @@ def rehearse_on_twin(job: Job, twin: Twin) -> None:
         raise SafetrainError.of(Finding("index-out-of-range", "error", message, fix, "", len(alone), (), examples))
 
 
-def rehearse(job: Job, engine: Engine) -> list[Finding]:
+def rehearse(job: Job, strategy: Strategy) -> list[Finding]:
     """Real steps, the largest evaluation batch, and the metrics of two rows.
 
     The largest step comes second, when the optimizer's state is in memory too. The engine cannot train afterwards.
@@ -45,18 +45,18 @@ def rehearse(job: Job, engine: Engine) -> list[Finding]:
     skipped, tell = list(job.skipped), job.tell
     job.tell = lambda found: tell([each for each in found if each.code != "non-finite-step"])
     for step in (1, job.largest_step):
-        run_step(job, engine, step, before_update=lambda: unused.append(set(engine.unused_parameters())))
+        run_step(job, strategy, step, before_update=lambda: unused.append(set(strategy.unused_parameters())))
     job.skipped, job.tell = skipped, tell
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
-        evaluate(job, engine, split, longest)
-        rehearse_largest_batch(job, engine, split)
-    return [*unused_parameters(sorted(set.intersection(*unused)) if unused else []), *_batch_dependence(job, engine)]
+        evaluate(job, strategy, split, longest)
+        rehearse_largest_batch(job, strategy, split)
+    return [*unused_parameters(sorted(set.intersection(*unused)) if unused else []), *_batch_dependence(job, strategy)]
 
 
-def _batch_dependence(job: Job, engine: Engine) -> list[Finding]:
-    parts = sum(map(len, job.deal("train", job.plan.rows(job.largest_step)))) * len(engine.hardware.replicas)
-    if parts == 1 or not any(not each.affine or each.weight.requires_grad for each in batch_norms(engine.model)):
+def _batch_dependence(job: Job, strategy: Strategy) -> list[Finding]:
+    parts = sum(map(len, job.deal("train", job.plan.rows(job.largest_step)))) * len(strategy.hardware.replicas)
+    if parts == 1 or not any(not each.affine or each.weight.requires_grad for each in batch_norms(strategy.model)):
         return []
     message = f"this model normalises over each batch, and a step is run in {parts} parts"
     fix = "nothing, or for the whole step's statistics use one process and raise train.micro_batch_tokens"

@@ -11,9 +11,9 @@ import torch
 
 from safetrain.data.rows import Ints
 from safetrain.models.memory import is_out_of_memory, release_memory
-from safetrain.strategies.base import Engine
-from safetrain.tasks.base import Outputs, Scored
-from safetrain.tasks.batch import Batch
+from safetrain.strategies.base import Strategy
+from safetrain.tasks.core.base import Outputs, Scored
+from safetrain.tasks.core.batch import Batch
 from safetrain.training.job import Job
 from safetrain.training.memory import PassTooLargeError, row_too_large
 
@@ -40,8 +40,8 @@ def rows_to_score(job: Job, split: str) -> Ints:
     return np.flatnonzero(np.isin(places, chosen))
 
 
-def evaluate(job: Job, engine: Engine, split: str, indices: Ints, advance: Advance = None) -> dict[str, float]:
-    return metrics_of(job, split, *infer(job, engine, split, indices, advance))
+def evaluate(job: Job, strategy: Strategy, split: str, indices: Ints, advance: Advance = None) -> dict[str, float]:
+    return metrics_of(job, split, *infer(job, strategy, split, indices, advance))
 
 
 def metrics_of(job: Job, split: str, loss: float, outputs: Outputs) -> dict[str, float]:
@@ -49,23 +49,23 @@ def metrics_of(job: Job, split: str, loss: float, outputs: Outputs) -> dict[str,
 
 
 def infer(
-    job: Job, engine: Engine, split: str, indices: Ints, advance: Advance = None, give_up: GiveUp = None
+    job: Job, strategy: Strategy, split: str, indices: Ints, advance: Advance = None, give_up: GiveUp = None
 ) -> tuple[float, Outputs]:
     """The loss, and each row's output in the rows' order."""
     sums: dict[str, float] = defaultdict(float)
     weights: dict[str, float] = defaultdict(float)
     outputs: dict[int, Any] = {}
-    engine.set_training(False)
+    strategy.set_training(False)
     stopping = False
-    for batch, scored in _scored(job, engine, split, job.own_batches(split, indices, _SEED)):
-        job.group.pulse.tick()
+    for batch, scored in _scored(job, strategy, split, job.own_batches(split, indices, _SEED)):
+        job.group.activity.tick()
         for name, term in scored.sums.items():
             sums[name] += float(term)
             weights[name] += batch.weights[name]
         outputs.update(zip(batch.indices.tolist(), scored.outputs, strict=False))
         if advance:
             advance(len(outputs) * job.group.world.size)
-        if give_up and (stopping := bool(engine.agree(give_up())[0] if job.in_lockstep else give_up())):
+        if give_up and (stopping := bool(strategy.largest(give_up())[0] if job.in_lockstep else give_up())):
             break
 
     parts = job.group.gather((dict(sums), dict(weights), outputs, stopping))
@@ -76,16 +76,16 @@ def infer(
     return loss, {index: outputs[index] for index in sorted(outputs)}
 
 
-def rehearse_largest_batch(job: Job, engine: Engine, split: str) -> None:
+def rehearse_largest_batch(job: Job, strategy: Strategy, split: str) -> None:
     """Has every rank score the batch of the split that needs the most memory."""
     parts = [part for own in job.deal(split, rows_to_score(job, split)) for part in own]
     largest = max(parts, key=lambda part: job.costs(split).tokens(job.lengths[split][part]))
-    engine.set_training(False)
-    for _ in _scored(job, engine, split, [job.collate(job.splits[split], largest, _SEED)]):
-        job.group.pulse.tick()
+    strategy.set_training(False)
+    for _ in _scored(job, strategy, split, [job.collate(job.splits[split], largest, _SEED)]):
+        job.group.activity.tick()
 
 
-def _scored(job: Job, engine: Engine, split: str, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Scored]]:
+def _scored(job: Job, strategy: Strategy, split: str, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Scored]]:
     """A batch that does not fit in memory is run in halves, and so is every later one that is as large."""
     too_large = math.inf
     for whole in batches:
@@ -94,7 +94,7 @@ def _scored(job: Job, engine: Engine, split: str, batches: Iterable[Batch]) -> I
             batch = pending.pop()
             tokens = job.costs(split).tokens(job.lengths[split][batch.indices])
             scored = (
-                _score(job, engine, split, batch, tokens) if tokens < too_large or len(batch.indices) == 1 else None
+                _score(job, strategy, split, batch, tokens) if tokens < too_large or len(batch.indices) == 1 else None
             )
             if scored is not None:
                 yield batch, scored
@@ -105,21 +105,21 @@ def _scored(job: Job, engine: Engine, split: str, batches: Iterable[Batch]) -> I
             pending += batch.split(2)
 
 
-def _score(job: Job, engine: Engine, split: str, batch: Batch, tokens: int) -> Scored | None:
+def _score(job: Job, strategy: Strategy, split: str, batch: Batch, tokens: int) -> Scored | None:
     """Returns None if memory ran out and smaller batches can be tried."""
     rows = job.splits[split]
     # Scores read tokens that the loss does not.
-    paths = replace(job.fast, scored_only=False)
+    paths = replace(job.fast, sparse_last_layer=False)
     try:
-        with torch.no_grad(), engine.autocast():
-            placed = engine.placed(batch)
-            model = paths.bind(job.task, engine.model, placed, job.call_cost)
+        with torch.no_grad(), strategy.autocast():
+            placed = strategy.placed(batch)
+            model = paths.bind(job.task, strategy.model, placed, job.call_cost)
             return job.task.score(model, placed, rows, job.in_lockstep)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         if len(batch.indices) == 1:
-            devices = engine.hardware.device_count
+            devices = strategy.hardware.device_count
             raise row_too_large(job.config, devices, rows, int(batch.indices[0]), batch.tokens) from error
         if job.in_lockstep or not len(batch.indices):
             # The other ranks are inside this pass's collectives.

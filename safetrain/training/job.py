@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from safetrain.checks.collator import Collator
-from safetrain.checks.own_collator import OwnCollator
+from safetrain.checks.custom_collator import CustomCollator
 from safetrain.config.schema import Config
 from safetrain.data.rows import Ints, Rows
+from safetrain.distributed.group import Group
 from safetrain.findings import Finding
-from safetrain.ranks.group import Group
-from safetrain.tasks.base import Task
-from safetrain.tasks.batch import Batch
-from safetrain.training.fast_paths import FastPaths
+from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.batch import Batch
+from safetrain.training.fast_paths.paths import FastPaths
 from safetrain.training.plan import Costs, Plan, deal
 
 
@@ -26,7 +26,7 @@ class Job:
     config: Config
     task: Task
     splits: Mapping[str, Rows]
-    collate: Collator | OwnCollator
+    collate: Collator | CustomCollator
     group: Group
     token_budget: int
     in_lockstep: bool
@@ -60,9 +60,11 @@ class Job:
 
     def costs(self, split: str) -> Costs:
         """Scored rows are sorted by length over the whole split, which leaves next to no padding."""
-        by_length = self.fast.by_length if self.task.purpose == "train" else self.config.train.fast_paths
+        length_sorted = self.fast.length_sorted if self.task.purpose == "train" else self.config.train.fast_paths
         return Costs(
-            self.token_budget, self.call_cost if by_length else math.inf, self.fast.padding_free and split == "train"
+            self.token_budget,
+            self.call_cost if length_sorted else math.inf,
+            self.fast.padding_free and split == "train",
         )
 
     def deal(self, split: str, indices: Ints, costs: Costs | None = None) -> list[list[Ints]]:
@@ -83,7 +85,7 @@ class Job:
 
     def step_batches(self, step: int, costs: Costs | None = None) -> list[Batch]:
         indices, seed = self.plan.rows(step), (self.config.train.seed, step)
-        if not isinstance(self.collate, OwnCollator):
+        if not isinstance(self.collate, CustomCollator):
             return list(self.own_batches("train", indices, seed, costs))
         whole = self.collate(self.splits["train"], indices, seed)
         places = {index: at for at, index in enumerate(indices)}

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
+from safetrain.distributed.heartbeat import TRAINING
+from safetrain.distributed.signals import StopRequest
 from safetrain.findings import SafetrainError
-from safetrain.ranks.pulse import TRAINING
-from safetrain.ranks.signals import StopRequest
-from safetrain.strategies.base import Engine
-from safetrain.tasks.base import Outputs
+from safetrain.strategies.base import Strategy
+from safetrain.tasks.core.base import Outputs
 from safetrain.training.best import Best
-from safetrain.training.checkpoint import Saver
+from safetrain.training.checkpoint.manager import CheckpointManager
 from safetrain.training.evaluation import GivenUpError, GiveUp, infer, metrics_of, rows_to_score
-from safetrain.training.feed import Feed
 from safetrain.training.job import Job
+from safetrain.training.prefetcher import Prefetcher
 from safetrain.training.step import NonFiniteError, StepResult, run_step
 
 
@@ -40,9 +40,9 @@ class Loop:
     """`deadline` is on the clock of time.monotonic."""
 
     job: Job
-    engine: Engine
+    strategy: Strategy
     observer: Observer
-    saver: Saver
+    checkpoints: CheckpointManager
     best: Best
     stop: StopRequest
     deadline: float = math.inf
@@ -54,7 +54,10 @@ class Loop:
         A checkpoint comes before its step's validation. `was_last` says that a shorter plan ended at `step`.
         """
         job, plan, every = self.job, self.job.plan, self.job.config.eval.every
-        interval, feed = plan.steps_per_epoch if every == "epoch" else every, Feed(job, self.engine.hardware.device)
+        interval, prefetcher = (
+            plan.steps_per_epoch if every == "epoch" else every,
+            Prefetcher(job, self.strategy.hardware.device),
+        )
         self.stop.deferred, clock = job.config.checkpoint.keep > 0, time.perf_counter()
         while step < plan.steps:
             if step and (step % interval == 0 or was_last):
@@ -63,38 +66,38 @@ class Loop:
                     break
                 clock, was_last = time.perf_counter(), False
             step += 1
-            result = self._step(step, feed)
+            result = self._step(step, prefetcher)
             started, clock = clock, time.perf_counter()
             self._step_seconds = clock - started
             self.observer.stepped(result, self._step_seconds)
             if self._save_or_pause(step):
                 clock = time.perf_counter()
-        self.saver.save(self.engine, step, self.best)
+        self.checkpoints.save(self.strategy, step, self.best)
         self.stop.deferred = False
-        if number := int(self.engine.agree(self.stop.number)[0]):
+        if number := int(self.strategy.largest(self.stop.number)[0]):
             raise Paused(step, number)
         return step
 
     def validate(self, step: int, give_up: GiveUp = None) -> None:
         if "validation" in self.job.splits:
-            self.best.judge(self.job, self.engine, step, self.score(step, "validation", give_up))
+            self.best.judge(self.job, self.strategy, step, self.score(step, "validation", give_up))
 
     def score(self, step: int, split: str, give_up: GiveUp = None) -> dict[str, float]:
         job = self.job
-        job.group.pulse.enter("evaluation", step)
+        job.group.activity.enter("evaluation", step)
         self.observer.evaluating(split)
-        loss, outputs = infer(job, self.engine, split, rows_to_score(job, split), None, give_up)
+        loss, outputs = infer(job, self.strategy, split, rows_to_score(job, split), None, give_up)
         self.observer.evaluated(step, split, metrics := metrics_of(job, split, loss, outputs), outputs)
         return metrics
 
-    def _step(self, step: int, feed: Feed) -> StepResult:
-        self.job.group.pulse.enter(TRAINING)
+    def _step(self, step: int, prefetcher: Prefetcher) -> StepResult:
+        self.job.group.activity.enter(TRAINING)
         try:
-            return run_step(self.job, self.engine, step, feed)
+            return run_step(self.job, self.strategy, step, prefetcher)
         except NonFiniteError:
             with suppress(SafetrainError):  # Unless the weights themselves have overflowed.
-                self.saver.save(self.engine, step - 1, self.best)
-            self.job.group.pulse.enter(TRAINING, step)
+                self.checkpoints.save(self.strategy, step - 1, self.best)
+            self.job.group.activity.enter(TRAINING, step)
             raise
 
     def _validate_or_pause(self, step: int) -> None:
@@ -107,14 +110,14 @@ class Loop:
     def _save_or_pause(self, step: int) -> bool:
         """Whether a checkpoint was written. What any rank wants, all do."""
         is_late = self._is_late(step) and step < self.job.plan.steps
-        number, late, due = self.engine.agree(self.stop.number, is_late, self.saver.is_due(step))
+        number, late, due = self.strategy.largest(self.stop.number, is_late, self.checkpoints.is_due(step))
         if not (number or late or due):
             return False
-        self.saver.save(self.engine, step, self.best)
+        self.checkpoints.save(self.strategy, step, self.best)
         # The save has been timed now, and may leave far more time than was guessed.
-        if number or (late and self.engine.agree(self._is_late(step))[0]):
+        if number or (late and self.strategy.largest(self._is_late(step))[0]):
             raise Paused(step, int(number))
         return True
 
     def _is_late(self, step: int) -> bool:
-        return time.monotonic() + 2 * (self._step_seconds + self.saver.seconds_to_reserve(step)) > self.deadline
+        return time.monotonic() + 2 * (self._step_seconds + self.checkpoints.seconds_to_reserve(step)) > self.deadline

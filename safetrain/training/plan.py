@@ -8,7 +8,7 @@ import numpy as np
 
 from safetrain.config.schema import TrainConfig
 from safetrain.data.rows import Ints
-from safetrain.tasks.batch import balanced_owners
+from safetrain.tasks.core.batch import balanced_owners
 
 # Later epochs hold the same rows, so their largest step is much the same.
 _EPOCHS_TO_SEARCH = 8

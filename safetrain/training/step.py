@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from safetrain.distributed.collectives import read
 from safetrain.findings import Finding, SafetrainError
 from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.models.randomness import seed_everything
-from safetrain.ranks.collectives import read
-from safetrain.strategies.base import Engine, Terms, Totals
-from safetrain.tasks.batch import Batch
-from safetrain.training.feed import Feed
+from safetrain.strategies.base import Strategy, Terms, Totals
+from safetrain.tasks.core.batch import Batch
 from safetrain.training.job import Job
 from safetrain.training.memory import PassTooLargeError, row_too_large
 from safetrain.training.optimizer import learning_rate
 from safetrain.training.plan import Costs
+from safetrain.training.prefetcher import Prefetcher
 
 _ROWS_TO_NAME = 256
 
@@ -41,12 +41,16 @@ class NonFiniteError(SafetrainError):
 
 
 def run_step(
-    job: Job, engine: Engine, step: int, feed: Feed | None = None, before_update: Callable[[], None] = lambda: None
+    job: Job,
+    strategy: Strategy,
+    step: int,
+    prefetcher: Prefetcher | None = None,
+    before_update: Callable[[], None] = lambda: None,
 ) -> StepResult:
-    job.group.pulse.enter(job.group.pulse.phase, step)
-    batches = feed.batches(step) if feed else job.step_batches(step)
+    job.group.activity.enter(job.group.activity.phase, step)
+    batches = prefetcher.batches(step) if prefetcher else job.step_batches(step)
     weights = {name: sum(batch.weights[name] for batch in batches) for name in batches[0].weights}
-    sums = engine.total([*weights.values(), sum(batch.tokens for batch in batches)])
+    sums = strategy.total([*weights.values(), sum(batch.tokens for batch in batches)])
     lr = learning_rate(step, job.plan.steps, job.config)
     # A rank that has targets knows that the step has some, and need not wait for the device to say so.
     if not any(weights.values()):
@@ -55,84 +59,86 @@ def run_step(
             return StepResult(step, 0.0, 0.0, lr, int(tokens))  # Momentum and decay would move weights on no evidence.
     totals = dict(zip(weights, sums[:-1].masked_fill(sums[:-1] == 0, 1).float(), strict=True))
 
-    statistics = [(each, each.clone()) for each in engine.statistics]
+    statistics = [(each, each.clone()) for each in strategy.statistics]
     while True:
-        outcome = _accumulate(job, engine, step, batches, totals)
+        outcome = _accumulate(job, strategy, step, batches, totals)
         # The step's one wait for the device.
-        norm, tokens, loss, failures, failed_tokens = read(engine.vector([engine.gradient_norm(), sums[-1], *outcome]))
+        norm, tokens, loss, failures, failed_tokens = read(
+            strategy.vector([strategy.gradient_norm(), sums[-1], *outcome])
+        )
         if failures:
-            engine.recover()
+            strategy.recover()
             _shrink(job, step, int(failed_tokens / failures))
             batches = job.step_batches(step)
         else:
             before_update()
-            norm = engine.update(lr, norm)
+            norm = strategy.update(lr, norm)
             if math.isfinite(norm):
                 return StepResult(step, loss, norm, lr, int(tokens))
         for statistic, before in statistics:
             statistic.copy_(before)
         # Under fp16 an overflow lowers the loss scale. Skipping would lose these rows, so the step is run again.
-        if not failures and not (math.isfinite(loss) and engine.may_retry_overflow):
-            _skip_or_stop(job, engine, step, loss)
+        if not failures and not (math.isfinite(loss) and strategy.may_retry_overflow):
+            _skip_or_stop(job, strategy, step, loss)
             return StepResult(step, loss, norm, lr, int(tokens))
 
 
-def idle_step(job: Job, engine: Engine) -> None:
+def idle_step(job: Job, strategy: Strategy) -> None:
     """A step of weight zero and rate zero."""
-    engine.set_training(False)
+    strategy.set_training(False)
     shortest = job.lengths["train"].sum(axis=1).argmin(keepdims=True)
     filler = job.collate(job.splits["train"], shortest, (0, 0)).as_filler()
-    engine.accumulate(partial(_loss_terms, job), filler, dict.fromkeys(filler.weights, 1.0), last=True)
-    engine.update(0.0, 0.0)
+    strategy.accumulate(partial(_loss_terms, job), filler, dict.fromkeys(filler.weights, 1.0), last=True)
+    strategy.update(0.0, 0.0)
 
 
 def _loss_terms(job: Job, model: Any, batch: Batch) -> Terms:
     return job.task.loss_terms(job.fast.bind(job.task, model, batch, job.call_cost), batch)
 
 
-def _accumulate(job: Job, engine: Engine, step: int, batches: list[Batch], totals: Totals) -> Tensor:
+def _accumulate(job: Job, strategy: Strategy, step: int, batches: list[Batch], totals: Totals) -> Tensor:
     """Runs forward and backward over this rank's micro-batches.
 
     Returns three sums over all ranks: the loss, the passes that did not fit in memory, and the tokens of those passes.
     """
-    pulse, world = job.group.pulse, job.group.world
+    activity, world = job.group.activity, job.group.world
 
     def compute_last(model: Any, batch: Batch) -> Terms:
         terms = _loss_terms(job, model, batch)
-        pulse.milestone()  # A rank that never gets here is the one that the others wait for.
+        activity.milestone()  # A rank that never gets here is the one that the others wait for.
         return terms
 
-    engine.set_training(True)
-    loss = torch.zeros((), device=engine.hardware.device)
+    strategy.set_training(True)
+    loss = torch.zeros((), device=strategy.hardware.device)
     too_large = 0
-    position = pulse.position
+    position = activity.position
     for nth, batch in enumerate(batches):
         last = nth == len(batches) - 1
         compute = compute_last if last else partial(_loss_terms, job)
         # Dropout depends on where a micro-batch stands in the run, and on nothing that ran before it.
         seed_everything(job.config.train.seed, step, world.rank, nth)
         try:
-            loss += engine.accumulate(compute, batch, totals, last)
+            loss += strategy.accumulate(compute, batch, totals, last)
         except Exception as error:
-            too_large = _tokens_to_retry(job, engine, batch, error)
+            too_large = _tokens_to_retry(job, strategy, batch, error)
             break
-        pulse.tick()
+        activity.tick()
     if too_large:
         release_memory()
-        engine.abandon_step()
-    pulse.reach(position + 2)  # Past the last forward and the last backward pass, even if it ran neither.
-    return engine.total([loss, too_large > 0, too_large])
+        strategy.abandon_step()
+    activity.reach(position + 2)  # Past the last forward and the last backward pass, even if it ran neither.
+    return strategy.total([loss, too_large > 0, too_large])
 
 
-def _tokens_to_retry(job: Job, engine: Engine, batch: Batch, error: Exception) -> int:
+def _tokens_to_retry(job: Job, strategy: Strategy, batch: Batch, error: Exception) -> int:
     """Returns the tokens of a pass that ran out of memory. Raises if smaller passes cannot save the step."""
     if not is_out_of_memory(error):
         raise error
     tokens = job.costs("train").tokens(job.lengths["train"][batch.indices])
     if len(batch.indices) == 1:
         rows = job.splits["train"]
-        raise row_too_large(job.config, engine.hardware.device_count, rows, int(batch.indices[0]), tokens) from error
-    if engine.in_lockstep or not tokens:
+        raise row_too_large(job.config, strategy.hardware.device_count, rows, int(batch.indices[0]), tokens) from error
+    if strategy.in_lockstep or not tokens:
         raise PassTooLargeError(tokens) from error  # The other ranks are inside this pass's collectives.
     return tokens
 
@@ -144,9 +150,9 @@ def _shrink(job: Job, step: int, too_large: int) -> None:
     job.tell([Finding("out-of-memory", "note", message, why="the step is run again, with the same rows and loss")])
 
 
-def _skip_or_stop(job: Job, engine: Engine, step: int, loss: float) -> None:
+def _skip_or_stop(job: Job, strategy: Strategy, step: int, loss: float) -> None:
     checks, rows = job.config.checks, job.splits["train"]
-    guilty = [] if math.isfinite(loss) else _non_finite_rows(job, engine, step)
+    guilty = [] if math.isfinite(loss) else _non_finite_rows(job, strategy, step)
     named = guilty or np.sort(job.plan.rows(step)).tolist()
     detail = "has no finite loss" if guilty else "is in that step"
     examples = tuple(rows.example(index, detail=detail) for index in named[:_ROWS_TO_NAME])
@@ -159,8 +165,8 @@ def _skip_or_stop(job: Job, engine: Engine, step: int, loss: float) -> None:
         job.tell([replace(finding, severity="warning", message=f"{message}, and the step is skipped")])
     elif job.config.train.precision == "fp16":
         fix = "train.precision=bf16, or fp32"
-        if (engine.loss_scale or 0) > 1 and math.isfinite(loss):
-            fix += f"; the DeepSpeed config keeps the loss scale from falling below {engine.loss_scale:g}"
+        if (strategy.loss_scale or 0) > 1 and math.isfinite(loss):
+            fix += f"; the DeepSpeed config keeps the loss scale from falling below {strategy.loss_scale:g}"
         raise NonFiniteError.of(replace(finding, code="fp16-overflow", fix=fix))
     elif checks.non_finite == "skip":
         fix = f"lower train.lr, or correct the rows; {len(job.skipped)} steps have been skipped already"
@@ -173,13 +179,13 @@ def _skip_or_stop(job: Job, engine: Engine, step: int, loss: float) -> None:
         )
 
 
-def _non_finite_rows(job: Job, engine: Engine, step: int) -> list[int]:
+def _non_finite_rows(job: Job, strategy: Strategy, step: int) -> list[int]:
     """The step's rows once more, each alone."""
-    engine.set_training(False)
+    strategy.set_training(False)
     own: list[int] = []
     for batch in job.step_batches(step, Costs(1)):
-        with torch.no_grad(), engine.autocast():
-            terms = _loss_terms(job, engine.model, engine.placed(batch))
+        with torch.no_grad(), strategy.autocast():
+            terms = _loss_terms(job, strategy.model, strategy.placed(batch))
         own += [] if all(term.isfinite() for term in terms.values()) else batch.indices.tolist()
-        job.group.pulse.tick()
+        job.group.activity.tick()
     return sorted(index for each in job.group.exchange(own) for index in each)

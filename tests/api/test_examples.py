@@ -10,11 +10,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("case_a_frozen_backbone", r"token-id-out-of-range.*\n  train row 137   input_ids has 503"),
-        ("case_b_translation", r"sequence-too-long.*\n  train row 37 .* the limit is 512"),
-        ("case_c_longformer_on_bytes", r"(?s)limit is 768.*pad_token_id \+ 1 = 258.*max_position_embeddings=1282"),
-        ("case_d_next_sentence", r"token-type-out-of-range.*\n  train row 137 .*\n.*token_type_embeddings"),
-        ("case_e_data_parallel", r"(?s)replica-has-no-parameters.*safetrain.DataParallel"),
+        ("frozen_backbone_bad_token_id", r"token-id-out-of-range.*\n  train row 137   input_ids has 503"),
+        ("translation_row_too_long", r"sequence-too-long.*\n  train row 37 .* the limit is 512"),
+        ("longformer_position_overflow", r"(?s)limit is 768.*pad_token_id \+ 1 = 258.*max_position_embeddings=1282"),
+        ("next_sentence_bad_token_type", r"token-type-out-of-range.*\n  train row 137 .*\n.*token_type_embeddings"),
+        ("data_parallel_stop_iteration", r"(?s)replica-has-no-parameters.*safetrain.DataParallel"),
         ("guard", r"label-out-of-range.*32 rows.*\n  train row 1 "),
     ],
 )

@@ -4,8 +4,8 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safetrain.checks.ragged import Ragged
-from safetrain.checks.rules import InTable
+from safetrain.checks.rules.ragged import Ragged
+from safetrain.checks.rules.ranges import InTable
 from safetrain.models.limits import Bound
 from safetrain.tasks.masked_lm import MaskedLM
 from tests.support import models, rows

@@ -5,8 +5,8 @@ import huggingface_hub
 import pytest
 
 from safetrain.config.schema import DataConfig
-from safetrain.data.formats import open_source
-from safetrain.data.locate import locate, locate_for
+from safetrain.data.locating.locate import locate, locate_for
+from safetrain.data.readers.formats import open_source
 from safetrain.findings import SafetrainError
 from tests.support import rows
 

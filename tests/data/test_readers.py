@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from safetrain.config.schema import DataConfig
-from safetrain.data.formats import open_source
-from safetrain.data.locate import Location
+from safetrain.data.locating.locate import Location
+from safetrain.data.readers.formats import open_source
 from safetrain.findings import SafetrainError
 
 TEXTS = ["NA", "None", "007", 'say "hi", then go', "two\nlines", "café €5"]

@@ -11,10 +11,10 @@ from safetrain.config.schema import DataConfig
 from safetrain.data.cache import Cache
 from safetrain.data.cells import convert
 from safetrain.data.columns import Role
-from safetrain.data.formats import open_source
 from safetrain.data.holdout import hold_out
 from safetrain.data.load import load
-from safetrain.data.locate import Location
+from safetrain.data.locating.locate import Location
+from safetrain.data.readers.formats import open_source
 from tests.support import rows as made
 
 ROLES = {"text": Role(("text",), "text"), "label": Role(("label",), "class")}

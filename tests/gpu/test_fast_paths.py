@@ -64,14 +64,14 @@ def test_verification_notices_a_kernel_that_ignores_a_window(on_gpus, job_of):
 
     fast = on_gpus(*command, ranks=None, prepare=gpu_faults.ignore_windows).expect(0)
 
-    assert fast.finding("fast-path-off")["message"] == "this run goes without variable-length attention"
+    assert fast.finding("fast-path-off")["message"] == "a fast path is switched off: variable-length attention"
 
 
 def test_verification_notices_a_fault_that_is_only_in_the_gradient(on_gpus, job_of):
     outcome = on_gpus(*job_of("llama"), "strategy=zero2", prepare=gpu_faults.halve_the_heads_gradient).expect(0)
 
     finding = outcome.finding("fast-path-off")
-    assert finding["message"] == "this run goes without the loss in chunks"
+    assert finding["message"] == "a fast path is switched off: chunked loss"
     assert finding["why"].startswith("the gradient would differ")
 
 
@@ -92,4 +92,4 @@ def test_attention_that_needs_half_precision_is_verified_in_it(on_gpus, bert, re
     outcome = on_gpus(*command, ranks=None, prepare=gpu_faults.need_half_precision).expect(0)
 
     assert outcome.codes == []
-    assert "the loss in chunks" in outcome.output
+    assert "chunked loss" in outcome.output

@@ -74,11 +74,11 @@ def guard_leaves_a_model_that_fsdp_has_yet_to_place_alone():
 
 
 def the_data_parallel_example_trains():
-    assert runpy.run_path(str(EXAMPLES / "case_e_data_parallel.py"))["loss"].is_cuda
+    assert runpy.run_path(str(EXAMPLES / "data_parallel_stop_iteration.py"))["loss"].is_cuda
 
 
 def stock_data_parallel_fails_where_ours_does_not():
-    example = runpy.run_path(str(EXAMPLES / "case_e_data_parallel.py"))
+    example = runpy.run_path(str(EXAMPLES / "data_parallel_stop_iteration.py"))
     batch = {name: each.cuda() for name, each in next(iter(torch.utils.data.DataLoader(example["rows"], 4))).items()}
 
     with pytest.raises(StopIteration, match="in replica 0"):

@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 
 from benchmarks import architectures
-from safetrain.models.probe import find_limits
-from safetrain.models.twin import Twin
+from safetrain.models.probing.probe import find_limits
+from safetrain.models.probing.prober import Prober
 from safetrain.tasks.classification import Classification
 from safetrain.tasks.masked_lm import MaskedLM
 from safetrain.tasks.seq2seq import Seq2Seq
@@ -51,7 +51,7 @@ CASES = {
 
 
 def twin_of(config, head):
-    return Twin.from_config(config, head, getattr(hf, head.auto_class).from_config)
+    return Prober.from_config(config, head, getattr(hf, head.auto_class).from_config)
 
 
 def runs(model, head, length=8, target_length=8, token=5):
@@ -83,9 +83,9 @@ def test_limits_agree_with_the_real_model(name):
 
 
 def test_each_input_is_tied_to_its_table():
-    twin = twin_of(models.bert_config(type_vocab_size=3), MaskedLM.head)
+    prober = twin_of(models.bert_config(type_vocab_size=3), MaskedLM.head)
 
-    values = find_limits(twin, ["token_type_ids", "position_ids", "attention_mask"], 32).values
+    values = find_limits(prober, ["token_type_ids", "position_ids", "attention_mask"], 32).values
 
     assert {name: (bound.table, bound.limit) for name, bound in values.items()} == {
         "input_ids": ("embeddings.word_embeddings", 64),
@@ -106,10 +106,10 @@ def test_a_decoder_with_its_own_vocabulary_has_its_own_limit():
 def test_the_twin_of_a_large_model_holds_no_weights_and_draws_no_random_numbers():
     before = torch.get_rng_state()
 
-    twin = twin_of(hf.OPTConfig(hidden_size=4096, ffn_dim=16384, num_attention_heads=32), Classification.head)
+    prober = twin_of(hf.OPTConfig(hidden_size=4096, ffn_dim=16384, num_attention_heads=32), Classification.head)
 
-    assert find_limits(twin, [], 2048).max_length == 2048
-    assert sum(parameter.untyped_storage().nbytes() for parameter in twin.model.parameters()) < 10_000
+    assert find_limits(prober, [], 2048).max_length == 2048
+    assert sum(parameter.untyped_storage().nbytes() for parameter in prober.model.parameters()) < 10_000
     assert torch.equal(before, torch.get_rng_state())
 
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from transformers.models.bert import modeling_bert
 
 from safetrain.cli import main
-from safetrain.run import ranks_check, readiness
-from safetrain.tasks.base import Task
+from safetrain.commands.preflight import ranks_check, stages
+from safetrain.tasks.core.base import Task
 from safetrain.training import loop
 
 
@@ -100,13 +100,13 @@ def never_connect():
 
 
 def prepare_slowly():
-    original = readiness.prepare_rows
+    original = stages.prepare_rows
 
     def prepare_rows(*args):
         WorkInForward((), 0, None).strike()
         return original(*args)
 
-    readiness.prepare_rows = prepare_rows
+    stages.prepare_rows = prepare_rows
 
 
 @dataclass
@@ -120,7 +120,7 @@ class RaiseWhilePeersPrepare:
             self.stamp.write_text(str(time.time()))
             raise RuntimeError("planted fault")
 
-        readiness.prepare_rows = prepare_rows
+        stages.prepare_rows = prepare_rows
 
 
 def write_into_layer_outputs(rank):

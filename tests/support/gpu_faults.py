@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from transformers.models.bert import modeling_bert
 
-from safetrain.ranks.world import STORE_FILE
-from safetrain.tasks.batch import Batch
-from safetrain.training import chunked_loss, loop, masks
+from safetrain.distributed.world import STORE_FILE
+from safetrain.tasks.core.batch import Batch
+from safetrain.training import loop
+from safetrain.training.fast_paths import chunked_loss, masks
 
 
 def share_the_first_gpu(rank):

@@ -8,7 +8,7 @@ import sacrebleu  # noqa: F401
 import sklearn.metrics  # noqa: F401
 from transformers import BertModel, LlamaModel, MarianModel, RobertaModel, ViTModel, Wav2Vec2Model  # noqa: F401
 
-import safetrain.run.commands
+import safetrain.commands.execute
 import safetrain.strategies.fsdp  # noqa: F401
 import tests.support.faults  # noqa: F401
 

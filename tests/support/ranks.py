@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 from safetrain.cli.launch import rank_environment
-from safetrain.ranks.world import LAUNCHER_PID
+from safetrain.distributed.world import LAUNCHER_PID
 from tests.support.machines import CPU, REAL_GPUS
 
 _PRELOADED = "tests.support.preloaded"

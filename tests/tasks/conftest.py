@@ -1,10 +1,10 @@
 import pytest
 
+from safetrain.commands.preflight.preparation import prepare_rows
 from safetrain.config.compose import ConfigFile, compose
 from safetrain.config.validate import validate
-from safetrain.data.locate import locate
+from safetrain.data.locating.locate import locate
 from safetrain.findings import Report
-from safetrain.run.preparation import prepare_rows
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from safetrain.tasks.batch import Batch
+from safetrain.tasks.core.batch import Batch
 
 
 def batch_of(lengths):

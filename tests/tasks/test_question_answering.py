@@ -1,6 +1,6 @@
 import pytest
 
-from safetrain.tasks.answers import match
+from safetrain.tasks.metrics.answers import match
 from tests.support import jobs, models, rows
 
 CONTEXT = "one two three four five six seven eight nine ten"

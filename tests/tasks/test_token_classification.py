@@ -1,6 +1,6 @@
 import pytest
 
-from safetrain.tasks.entities import entities, entity_scores
+from safetrain.tasks.metrics.entities import entities, entity_scores
 from tests.support import jobs, models, rows
 
 

@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 
 from safetrain.strategies.ddp import Ddp
-from safetrain.tasks.base import Task
 from safetrain.tasks.classification import Classification
+from safetrain.tasks.core.base import Task
 from tests.support import models, rows
 
 

@@ -10,9 +10,10 @@ import torch
 import transformers as hf
 
 from safetrain.config.schema import Config
-from safetrain.tasks.batch import Batch
-from safetrain.training import chunked_loss, fast_paths, feed
-from safetrain.training.fast_paths import FastPaths
+from safetrain.tasks.core.batch import Batch
+from safetrain.training import prefetcher
+from safetrain.training.fast_paths import chunked_loss, paths
+from safetrain.training.fast_paths.paths import FastPaths
 from tests.support import models, rows
 from tests.support.reference import padded
 
@@ -53,12 +54,12 @@ def test_each_path_gives_the_plain_gradient(name, checkpointed, monkeypatch):
     if checkpointed:
         model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     monkeypatch.setitem(chunked_loss._CHUNK, "cpu", 64 * 7)
-    fast_paths.install(model, task, Config(model={"name": "m"}, data={"path": "d"}))
+    paths.install(model, task, Config(model={"name": "m"}, data={"path": "d"}))
     widths, layer = [], next(each for key, each in model.named_modules() if key.endswith(".1"))
     layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[:2].numel()))
 
-    every = ("padding_free", "targets_only", "in_chunks", "scored_only")
-    for names in (*combinations(every[:2], 1), every[:3], ("padding_free", "scored_only"), every):
+    every = ("padding_free", "labelled_logits", "chunked_loss", "sparse_last_layer")
+    for names in (*combinations(every[:2], 1), every[:3], ("padding_free", "sparse_last_layer"), every):
         bound = FastPaths(**dict.fromkeys(names, True)).bind(task, model, batch, call_cost=2)
         loss = task.loss_terms(bound, batch)["labels"]
 
@@ -100,7 +101,10 @@ def trained(safetrain, tmp_path):
 def test_a_usual_model_takes_every_path(trained):
     outcome = trained("llama", hf.AutoModelForCausalLM, GROUPED)
 
-    assert "steps cut by length, padding-free batches, the head on targets only, the loss in chunks" in outcome.output
+    assert (
+        "length-sorted micro-batches, padding-free batches, logits only for labelled tokens, chunked loss"
+        in outcome.output
+    )
     assert outcome.codes == []
 
 
@@ -122,7 +126,7 @@ def test_the_last_layer_skips_only_tokens_that_the_head_does_not_read(
     outcome = trained(name, hf.AutoModelForSequenceClassification, MODELS[name][1] | settings)
 
     assert outcome.codes == []
-    assert ("the last layer on scored tokens only" in outcome.output) == reads_the_first
+    assert ("the last layer only for tokens that the loss reads" in outcome.output) == reads_the_first
     assert ((1, 32) in widths) == reads_the_first
 
 
@@ -137,7 +141,7 @@ def test_the_last_layer_skips_only_tokens_that_the_head_does_not_read(
 def test_a_head_that_scales_or_caps_its_logits_keeps_the_chunks(trained, name, settings):
     outcome = trained(name, hf.AutoModelForCausalLM, {**GROUPED, **settings})
 
-    assert "the loss in chunks" in outcome.output
+    assert "chunked loss" in outcome.output
     assert outcome.codes == []
 
 
@@ -146,13 +150,13 @@ def test_a_head_that_bends_its_logits_in_another_way_loses_only_the_chunks(train
 
     outcome = trained("gemma2", hf.AutoModelForCausalLM, {**GROUPED, "final_logit_softcapping": 0.7})
 
-    assert outcome.finding("fast-path-off")["message"] == "this run goes without the loss in chunks"
+    assert outcome.finding("fast-path-off")["message"] == "a fast path is switched off: chunked loss"
 
 
 def test_rows_are_not_packed_for_a_model_that_mixes_tokens_outside_attention(trained):
     outcome = trained("lfm2", hf.AutoModelForCausalLM, {**GROUPED, "layer_types": ["conv", "full_attention"]})
 
-    assert outcome.finding("fast-path-off")["message"] == "this run goes without padding-free batches"
+    assert outcome.finding("fast-path-off")["message"] == "a fast path is switched off: padding-free batches"
 
 
 def test_a_routers_loss_is_kept_and_its_steps_stay_whole(trained):
@@ -178,10 +182,10 @@ def test_compiled_layers_give_the_plain_result(trained, monkeypatch):
 def test_batches_that_are_made_ahead_are_the_same(safetrain, roberta, reviews, monkeypatch):
     command, plain = (
         [f"model={roberta}", f"data={reviews}", "task=masked_lm", *models.DROPOUT, "device=cpu"],
-        feed.Feed.__init__,
+        prefetcher.Prefetcher.__init__,
     )
     expected = safetrain(*command).weights
-    monkeypatch.setattr(feed.Feed, "__init__", lambda self, job, _: plain(self, job, torch.device("mps")))
+    monkeypatch.setattr(prefetcher.Prefetcher, "__init__", lambda self, job, _: plain(self, job, torch.device("mps")))
 
     torch.testing.assert_close(safetrain(*command).weights, expected, atol=0, rtol=0)
 
@@ -214,5 +218,5 @@ def test_verification_never_holds_all_logits_of_a_long_row(safetrain, tmp_path, 
 
     outcome = safetrain("check", *command, "task=causal_lm").expect(0)
 
-    assert "the loss in chunks" in outcome.output
+    assert "chunked loss" in outcome.output
     assert max(widths) == 256

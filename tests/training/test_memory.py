@@ -9,7 +9,7 @@ import transformers as hf
 
 from safetrain.config.schema import Config
 from safetrain.tasks.classification import Classification
-from safetrain.training import chunked_loss
+from safetrain.training.fast_paths import chunked_loss
 from safetrain.training.memory import less_memory
 from tests.support import jobs, models, rows
 

@@ -1,0 +1,1 @@
+"""Everything that happens before step 1."""

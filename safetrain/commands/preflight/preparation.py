@@ -1,0 +1,206 @@
+"""From a config to checked rows. No weights are loaded and no device is touched."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from safetrain.checks.bad_rows import count_rows, judge, left_out
+from safetrain.checks.fixes import diagnose, tokenizer_against_table
+from safetrain.checks.rules.leaks import leaks_between
+from safetrain.checks.rules.meaning import PaddingMasked, meaning_rules
+from safetrain.checks.rules.ranges import FitsBudget, Rule, rules_for
+from safetrain.checks.scan import conventions, dataset_statistics, no_targets, scan
+from safetrain.commands.preflight.preprocessing_config import with_hints, with_preprocessing_config
+from safetrain.commands.reporting.samples import label_counts, length_histograms
+from safetrain.config.schema import Config
+from safetrain.data.cache import Cache
+from safetrain.data.columns import Role, find_column
+from safetrain.data.holdout import hold_out
+from safetrain.data.load import load
+from safetrain.data.locating.locate import Location
+from safetrain.data.readers.formats import open_source
+from safetrain.data.rows import Rows
+from safetrain.data.source import Source
+from safetrain.data.violations import Violation, without
+from safetrain.findings import Finding, Report, SafetrainError
+from safetrain.findings.text import describe_error
+from safetrain.models.hub import fetching
+from safetrain.models.limits import Bound, Limits
+from safetrain.models.probing.probe import CannotProbeError, find_limits, stated_limits
+from safetrain.models.probing.prober import Prober
+from safetrain.models.spec import ModelSpec
+from safetrain.models.special_tokens import settle_pad
+from safetrain.tasks.core.base import Purpose, Task
+from safetrain.tasks.core.choose import choose_task
+from safetrain.tasks.preprocessing.tokenised import unused_columns
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`prober` is None for a model that does not run without its weights. `left_out` are rows that no split has.
+
+    `records` counts the user's rows in each split, which may have been joined or split into the encoded ones.
+    """
+
+    task: Task
+    splits: Mapping[str, Rows]
+    records: Mapping[str, int]
+    limits: Limits
+    prober: Prober | None
+    left_out: list[Violation]
+
+    @property
+    def main(self) -> Rows:
+        """The training rows, or the only rows."""
+        return next(iter(self.splits.values()))
+
+
+def prepare_rows(
+    config: Config, locations: Mapping[str, Location], report: Report, found: list[Finding], purpose: Purpose = "train"
+) -> Prepared:
+    """Checking goes on past an error wherever it can, so that `found` gets every finding at once."""
+    sources = {split: open_source(location, with_hints(config, purpose)) for split, location in locations.items()}
+    found += dict.fromkeys(note for source in sources.values() for note in source.notes)
+    main, spec = next(iter(sources)), ModelSpec.load(config.model)
+    if purpose != "train":
+        config = with_preprocessing_config(config, spec, sources[main], purpose)
+    task = choose_task(config, spec, sources[main], purpose)
+    report.task = task.name
+    cache = Cache(config.data.cache_dir)
+
+    records, violations = _read(task, sources, cache, found)
+    _require_rows(records, violations, config, found)
+    splits = dict(records)
+    if task.head.reads_text:
+        settle_pad(spec)
+    found += task.configure(splits)
+    found += [*spec.notes, *leaks_between(records)]
+    report.labels = task.labels
+
+    prober, limits, probed = _probe(task, splits, report, found)
+    found += task.fit_budget(limits, prober)
+    encoded = {split: task.encode(rows, cache) for split, rows in splits.items()}
+    splits = {split: rows for split, (rows, _) in encoded.items()}
+    report.lengths, report.label_counts = length_histograms(task, splits[main]), label_counts(task, splits)
+    scanned = scan(
+        splits, lambda rows: _rules(task, rows, limits), lambda rule, n: diagnose(rule, n, task, prober, limits)
+    )
+    for split, (rows, own) in encoded.items():
+        violations += [*own, *scanned[split]]
+        splits[split] = without(rows, [*own, *scanned[split]])
+        lost = np.setdiff1d(rows.places, splits[split].places)
+        records[split] = records[split].select(~np.isin(records[split].places, lost))
+
+    found += _account(records, splits, violations, config, report)
+    found += tokenizer_against_table(task, limits, found)
+    if not any(finding.severity == "error" for finding in found):
+        _require_rows(splits, [], config, found)
+        found += [finding for rows in splits.values() for finding in no_targets(rows)]
+        found += dataset_statistics(task, splits[main]) if purpose != "predict" else []
+        task.begin(splits[main], limits)
+    return Prepared(
+        task,
+        splits,
+        {split: len(rows) for split, rows in records.items()},
+        limits,
+        prober if probed else None,
+        left_out(violations),
+    )
+
+
+def _read(
+    task: Task, sources: Mapping[str, Source], cache: Cache, found: list[Finding]
+) -> tuple[dict[str, Rows], list[Violation]]:
+    data = task.config.data
+    holds_out = "validation" not in sources
+    splits: dict[str, Rows] = {}
+    violations: list[Violation] = []
+    for split, source in sources.items():
+        roles = task.roles(source)
+        if task.tokenised and split == "train":
+            found += unused_columns(source, roles, task.input_names)
+        if split == "train" and holds_out and data.group is not None:
+            roles["group"] = Role((find_column(source, "data.group", data.group),), "class")
+        rows, malformed = load(split, source, roles, cache)
+        rows = without(rows, malformed)
+        rows, unwanted = task.sift(rows, cache)
+        violations += [*malformed, *unwanted]
+        rows = without(rows, unwanted)
+        splits |= hold_out(rows, data, task.grouped_by) if split == "train" and holds_out else {split: rows}
+    return splits, violations
+
+
+def _require_rows(splits: dict[str, Rows], violations: list[Violation], config: Config, found: list[Finding]) -> None:
+    """Stop without rows in the first split. Another that has lost all of its rows is only not scored."""
+    for nth, (split, rows) in enumerate(list(splits.items())):
+        if len(rows):
+            continue
+        message = f"no row of {rows.source.file} is left for the {split} split"
+        if nth == 0:
+            reasons = judge(violations, rows, count_rows(violations), config.checks)
+            raise SafetrainError.of(*reasons, Finding("empty-data", "error", message, "see why its rows were left out"))
+        found.append(Finding("empty-data", "warning", f"{message}, so it is not scored"))
+        del splits[split]
+
+
+def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[Finding]) -> tuple[Prober, Limits, bool]:
+    spec = task.spec
+    with fetching(spec.settings.name, "model.config"):
+        prober = Prober.from_config(spec.config, task.head, partial(spec.construct, task.head))
+    spec.fixed = prober.fixed
+    if not task.head.reads_text:
+        return prober, Limits({"labels": Bound(spec.config.num_labels)}, None, None, None, None), False
+    inputs = [name for rows in splits.values() for name in task.input_columns(rows)]
+    inputs += [name for name in task.input_names if name == "token_type_ids"]
+    try:
+        limits, probed = find_limits(prober, inputs, spec.context_length), True
+    except CannotProbeError as error:
+        limits, probed = stated_limits(prober, spec.context_length), False
+        reason = describe_error(error.__cause__ or error)
+        report.checks_not_run["probe of the model's limits"] = reason
+        message = "the model does not run without its weights, so the sizes in its config stand in for its limits"
+        found.append(Finding("limits-unknown", "warning", message, why=reason))
+    report.limits = {
+        "max_length": limits.max_length,
+        "max_target_length": limits.max_target_length,
+        "context_length": limits.context_length,
+    }
+    return prober, limits, probed
+
+
+def _rules(task: Task, rows: Rows, limits: Limits) -> list[Rule]:
+    columns = [*task.input_columns(rows), *(name for name in rows.columns if name == "special_tokens_mask")]
+    lists = [name for name in columns if pa.types.is_nested(rows.batches[0].schema.field(name).type)]
+    rules = rules_for(columns, task.per_token(lists), limits, task.has_targets)
+    if task.tokenised and not task.config.collator:
+        known = conventions(task)
+        rules += meaning_rules(columns, known) + ([PaddingMasked("input_ids", known)] if known.pad is not None else [])
+    data = task.config.data
+    for column, key, asked, limit in (
+        ("input_ids", "data.max_length", data.max_length, limits.max_length),
+        ("labels", "data.max_target_length", data.max_target_length, limits.max_target_length),
+    ):
+        if task.tokenised and asked != "auto" and (limit is None or asked < limit):
+            rules.append(FitsBudget(column, Bound(asked), key))
+    return rules
+
+
+def _account(
+    records: Mapping[str, Rows], splits: Mapping[str, Rows], violations: list[Violation], config: Config, report: Report
+) -> list[Finding]:
+    """Count each split's rows in the report, and turn the faults into findings."""
+    gone = left_out(violations)
+    total = count_rows(gone) + sum(map(len, records.values()))
+    findings = judge(violations, next(iter(splits.values())), total, config.checks)
+    refused = any(finding.severity == "error" for finding in findings)
+    for split, rows in records.items():
+        own = [violation for violation in gone if violation.rows.split == split]
+        # Bad rows are skipped only if the run goes ahead without them.
+        skipped = count_rows([violation for violation in own if violation.drops or not refused])
+        report.splits[split] = {"rows": len(rows) + count_rows(own) - skipped, "skipped": skipped}
+        if len(splits[split]) != len(rows):
+            report.splits[split]["examples"] = len(splits[split])
+    return findings

@@ -1,0 +1,96 @@
+"""For `eval` and `predict`: reading new rows as the model's own training rows were read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from safetrain.config.schema import Config, DataConfig
+from safetrain.data.columns import is_tokenised
+from safetrain.data.names import TEXT_PAIRS, named_pair, normalised
+from safetrain.data.source import Source
+from safetrain.findings import refusal, usage_error
+from safetrain.findings.text import override
+from safetrain.models.export import FORMAT
+from safetrain.models.hub import load_preprocessing_config
+from safetrain.models.spec import ModelSpec
+from safetrain.tasks.core.base import Purpose
+from safetrain.tasks.core.choose import TASKS
+from safetrain.tasks.preprocessing.classes import declared_names
+
+_COLUMNS = ("text", "text_pair", "label", "target", "media")
+
+
+def with_hints(config: Config, purpose: Purpose) -> DataConfig:
+    """The settings to open a file with. The names of the training columns help to tell a header from a row."""
+    preprocessing_config = load_preprocessing_config(config.model) if purpose != "train" else {}
+    return config.data.model_copy(
+        update={key: getattr(config.data, key) or preprocessing_config.get(key) for key in _COLUMNS}
+    )
+
+
+def with_preprocessing_config(config: Config, spec: ModelSpec, source: Source, purpose: Purpose) -> Config:
+    """What the user has set stays.
+
+    Without a preprocessing config, the checkpoint's head gives the task and the classes.
+    """
+    preprocessing_config, given = spec.preprocessing_config, config.data.model_dump(exclude_defaults=True)
+    if preprocessing_config.get("format", FORMAT) > FORMAT:
+        raise refusal("model-unavailable", f"{config.model.name} was written by a later safetrain", "upgrade safetrain")
+    if (own := preprocessing_config.get("model_class")) and config.model.target is None:
+        # A name in a downloaded file is never imported unasked.
+        raise usage_error(f"{config.model.name} was trained as a class of its own", override("model._target_", own))
+    settings: dict[str, Any] = {"adapter": {}, "train.class_weights": "none"}
+    task = config.task if config.task != "auto" else preprocessing_config.get("task") or _task_of_head(spec)
+    if preprocessing_config and task == preprocessing_config.get("task"):
+        settings |= {
+            f"data.{key}": value for key, value in _usable(preprocessing_config, source).items() if key not in given
+        }
+        stated = config.generate.model_dump(exclude_defaults=True)
+        settings |= {
+            f"generate.{key}": value
+            for key, value in preprocessing_config.get("generate", {}).items()
+            if key not in stated
+        }
+    if task is not None and "labels" in TASKS[task].own_settings and spec.has_head(TASKS[task].head):
+        names = declared_names(config.data.labels, spec) or spec.class_names
+        if names != spec.class_names and set(names) <= set(spec.class_names):
+            raise usage_error("data.labels differs from the order of the model's own classes", "remove data.labels")
+        settings["data.labels"] = names
+    if purpose == "predict":  # A bad row gets a reason in place of a prediction.
+        settings |= {"checks.bad_rows": "skip", "checks.max_bad_fraction": 1.0}
+    return config.updated({**settings, "task": task or "auto"})
+
+
+def _usable(preprocessing_config: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    settings = {
+        key: value
+        for key, value in preprocessing_config.items()
+        if key in DataConfig.model_fields and value is not None
+    }
+    del settings["format"]
+    if is_tokenised(source) or preprocessing_config.get("tokenised"):
+        settings = {key: value for key, value in settings.items() if key not in (*_COLUMNS, "block_size", "max_length")}
+    present = {normalised(column) for column in source.columns}
+    for key in (key for key in _COLUMNS if key in settings):
+        names = settings[key] if isinstance(settings[key], list) else [settings[key]]
+        # Without its second text a pair would be scored as a single one, so that column is asked for by name.
+        needed = (
+            key == "text_pair"
+            and preprocessing_config["task"] != "question_answering"
+            and not named_pair(source.columns, TEXT_PAIRS)
+        )
+        if not needed and not any(normalised(name) in present for name in names):
+            del settings[key]
+    return settings
+
+
+def _task_of_head(spec: ModelSpec) -> str | None:
+    tasks = [name for name, task in TASKS.items() if spec.has_head(task.head)]
+    if "regression" in tasks:
+        return (
+            "regression"
+            if spec.config.num_labels == 1
+            else "multilabel"
+            if "multi" in (spec.config.problem_type or "")
+            else tasks[0]
+        )
+    return next(iter(tasks), None)

@@ -1,0 +1,224 @@
+"""Everything before step 1, in the order in which it happens."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from safetrain.checks.bad_rows import skipped_rows
+from safetrain.checks.behaviour.weights import bf16_in_fp16
+from safetrain.checks.collator import Collator
+from safetrain.checks.custom_collator import CustomCollator
+from safetrain.commands.export import save_model
+from safetrain.commands.preflight import ranks_check
+from safetrain.commands.preflight.preparation import Prepared, prepare_rows
+from safetrain.commands.reporting.samples import encoded_example
+from safetrain.commands.reporting.summary import describe_data, describe_training
+from safetrain.commands.session import Session
+from safetrain.config.schema import Config
+from safetrain.distributed.heartbeat import DRY_RUN, PREPARATION
+from safetrain.findings import Finding, usage_error
+from safetrain.findings.text import listed
+from safetrain.models.custom_code import custom_collator
+from safetrain.models.memory import release_memory
+from safetrain.models.weights import Built, build_model
+from safetrain.strategies.base import Strategy
+from safetrain.strategies.choose import layer_drop, strategy_class, strategy_name
+from safetrain.strategies.hardware import Hardware, choose_hardware, unused_gpus
+from safetrain.training.checkpoint.manager import whole_tensors
+from safetrain.training.dry_run import rehearse, rehearse_without_weights
+from safetrain.training.fast_paths import paths
+from safetrain.training.fast_paths.paths import FastPaths
+from safetrain.training.fast_paths.verification import Verifier
+from safetrain.training.job import Job
+from safetrain.training.optimizer import optimizer_factory, peak_lr
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+@dataclass
+class Preflight:
+    """A checked job. `built` is an untouched model, or None once an engine has taken it."""
+
+    prepared: Prepared
+    job: Job
+    hardware: Hardware
+    built: Built | None
+    candidates: FastPaths = field(default_factory=FastPaths)
+
+    def new_strategy(self, weights: Weights = ()) -> Strategy:
+        """Each engine gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
+        config, task = self.job.config, self.job.task
+        model = (self.built or build_model(task.spec, task.head, config)).model
+        self.built, state = None, model.state_dict()
+        for name, tensor in weights:
+            state[name].copy_(tensor)
+        del state
+        self.candidates = paths.install(model, task, config)
+        return strategy_class(config.strategy.name)(model, optimizer_factory(config.train), self.hardware, config)
+
+
+def prepare_data(session: Session) -> Prepared:
+    with session.together() as found:
+        prepared = prepare_rows(session.config, session.locations, session.report, found, session.purpose)
+    task = prepared.task
+    budgets = {"data.max_length": task.budget.source, "data.max_target_length": task.budget.target}
+    session.config = task.config.updated({key: n for key, n in budgets.items() if n and not task.tokenised})
+    example = task.show(prepared.main)
+    session.report.example = example or encoded_example(task, prepared.main)
+    session.summarise([*describe_data(prepared), *([("example", example)] if example else [])])
+    return prepared
+
+
+def run_preflight(session: Session) -> Preflight:
+    hardware = _settle_layout(session)
+    prepared = prepare_data(session)
+    config, task = session.config, prepared.task
+    kind, trains = strategy_class(config.strategy.name), task.purpose == "train"
+    budget = int(config.train.micro_batch_tokens) * len(hardware.replicas)
+    with session.together() as found:
+        own = custom_collator(config.collator, task.spec.tokenizer)
+        built = build_model(task.spec, task.head, config)
+        collate = Collator(task, prepared.limits) if own is None else CustomCollator(own, task, built.model)
+        job = Job(
+            config,
+            task,
+            prepared.splits,
+            collate,
+            session.group,
+            budget,
+            kind.in_lockstep,
+            hardware.call_cost,
+            session.tell,
+        )
+        session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
+        preflight = Preflight(prepared, job, hardware, built)
+        found += built.findings
+        found += collate.survey(job.splits, config.train.batch_size) if isinstance(collate, CustomCollator) else []
+        if hardware.precision == "fp16" and config.model.pretrained and task.spec.config.dtype == torch.bfloat16:
+            found.append(bf16_in_fp16("train.precision=bf16"))
+        del built
+        assert preflight.built is not None
+        found += (
+            [*layer_drop(config, task.spec.config), *_check_selection(job)] if trains else _untrained(preflight.built)
+        )
+    if session.world.size > 1:
+        ranks_check.compare_models(session, job, preflight.built)
+    session.summarise(describe_training(job, preflight.built, hardware))
+    return preflight
+
+
+def _check_selection(job: Job) -> list[Finding]:
+    settings = job.config.eval
+    if (settings.keep_best or settings.patience) and "validation" not in job.splits:
+        raise usage_error(
+            "eval.keep_best and eval.patience need a validation split", "set data.validation, or remove them"
+        )
+    return []
+
+
+def _untrained(built: Built) -> list[Finding]:
+    """Weights that the checkpoint lacks would make scores and predictions noise."""
+    if not built.new_weights or any(finding.code == "weights-not-loaded" for finding in built.findings):
+        return []
+    message = f"the checkpoint has no {listed(built.new_weights, 3)}, so they would be random"
+    return [Finding("weights-not-loaded", "error", message, "train the model first, and give model=RUN/model")]
+
+
+def _settle_layout(session: Session) -> Hardware:
+    """Devices and strategy come first, so that a fault in them does not wait for the data to be tokenised."""
+    with session.together() as found:
+        asked = session.config.device
+        hardware = choose_hardware(session.config, session.world)
+        session.config = _resolved(session.config, hardware)
+        kind = strategy_class(session.config.strategy.name)
+        found += kind.vet(session.config, hardware)
+        found += unused_gpus(asked, hardware)
+    session.device_count = hardware.device_count
+    session.report.devices = session.group.exchange(str(hardware.device))
+    if session.world.size > 1:
+        ranks_check.compare_commands(session)
+        seconds = ranks_check.time_collective(session, hardware)
+        session.group.activity.enter(PREPARATION)
+        session.summarise(
+            [("ranks", f"{session.world.size} agree; connecting and a test all-reduce took {seconds:.2f} s")]
+        )
+        if kind.shards_state and session.config.checkpoint.keep and session.purpose == "train":
+            ranks_check.require_shared_storage(session)
+    elif session.world.launched or kind.shards_state:
+        session.group.open_collectives(hardware.device, session.stall_seconds)
+    return hardware
+
+
+def _resolved(config: Config, hardware: Hardware) -> Config:
+    """The config with what `auto` picked."""
+    budget = config.train.micro_batch_tokens
+    return config.updated(
+        {
+            "device": hardware.device.type,
+            "strategy.name": strategy_name(config),
+            "nproc": hardware.world.local_size,
+            "train.lr": peak_lr(config),
+            "train.precision": hardware.precision,
+            "train.micro_batch_tokens": hardware.default_token_budget if budget == "auto" else budget,
+        }
+    )
+
+
+def dry_run(session: Session, preflight: Preflight) -> None:
+    if not session.config.checks.dry_run:
+        session.report.checks_not_run["dry run"] = "checks.dry_run=false"
+        return
+    job = preflight.job
+    session.group.activity.enter(DRY_RUN)
+    with session.together():
+        if preflight.prepared.prober is not None:
+            rehearse_without_weights(job, preflight.prepared.prober)
+    strategy = verified_strategy(session, preflight)
+    findings = rehearse(job, strategy)
+    for _ in whole_tensors(strategy) if strategy.shards_state and job.config.checkpoint.keep else ():
+        session.group.activity.tick()
+    save_model(session, job, strategy, name=None)
+    strategy.close()
+    del strategy
+    release_memory()
+    with session.together() as found:
+        found += findings
+    session.report.dry_runs = ["passed"] * session.world.size
+    session.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])
+
+
+def verified_strategy(session: Session, preflight: Preflight, weights: Callable[[], Weights] = tuple) -> Strategy:
+    """Builds an engine, and verifies the fast paths on it."""
+    job = preflight.job
+    verifier = Verifier(job, lambda: preflight.new_strategy(weights()))
+    job.fast, findings = verifier.choose(preflight.candidates)
+    if job.task.purpose == "train":
+        session.largest_batch = job.largest_micro_batch // len(preflight.hardware.replicas)
+    with session.together() as found:
+        found += findings
+    if names := [text for name, text in paths.DESCRIPTIONS.items() if getattr(job.fast, name)]:
+        session.summarise([("fast paths", ", ".join(names))])
+    return verifier.strategy
+
+
+def training_strategy(session: Session, preflight: Preflight, weights: Callable[[], Weights]) -> Strategy:
+    """Builds the engine of the run itself. Without a dry run, the fast paths have yet to be verified."""
+    if session.config.checks.dry_run:
+        return preflight.new_strategy(weights())
+    strategy = verified_strategy(session, preflight, weights)
+    if not strategy.in_lockstep or preflight.candidates == FastPaths():
+        return strategy
+    strategy.close()
+    del strategy
+    release_memory()
+    return preflight.new_strategy(weights())
+
+
+def claim_folder(session: Session, prepared: Prepared) -> None:
+    if session.world.is_main:
+        session.tell(session.folder.claim(session.config))
+        if prepared.left_out:
+            session.folder.write_skipped(skipped_rows(prepared.left_out))
+    session.folder.claimed = True

@@ -1,0 +1,85 @@
+"""Training as it goes: a bar on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from safetrain.commands.reporting.terminal import Terminal
+from safetrain.commands.session import Session
+from safetrain.findings.text import format_metrics
+from safetrain.training.evaluation import Advance
+from safetrain.training.step import StepResult
+
+_RECENT_STEPS = 20
+_LINES_A_RUN = 20
+_LONGEST_SILENCE = 60.0
+
+
+@contextmanager
+def counting_rows(session: Session, total: int) -> Iterator[Advance]:
+    """A bar on a terminal, and anywhere else a line now and then."""
+    terminal, last_line = session.terminal, time.monotonic()
+
+    def say(done: int) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line > _LONGEST_SILENCE:
+            session.say(f"row {min(done, total):,}/{total:,}")
+            last_line = time.monotonic()
+
+    if not (session.world.is_main and terminal.out.is_interactive):
+        yield say
+        return
+    with Progress(console=terminal.out, transient=True) as bar:
+        task = bar.add_task(f"{total:,} rows", total=total)
+        yield lambda done: bar.update(task, completed=done)
+
+
+class ProgressDisplay:
+    def __init__(self, terminal: Terminal, steps: int) -> None:
+        self._terminal, self._steps = terminal, steps
+        self._recent: deque[tuple[StepResult, float]] = deque(maxlen=_RECENT_STEPS)
+        self._last_line = time.monotonic()
+        self._bar: Progress | None = None
+        if terminal.out.is_interactive:
+            # The bar takes what is left, so a narrow terminal still shows the figures.
+            count, figures = TextColumn("step {task.completed}/{task.total}"), TextColumn("{task.description}")
+            self._bar = Progress(count, BarColumn(bar_width=None), figures, console=terminal.out)
+            self._task = self._bar.add_task("", total=steps)
+            self._bar.start()
+
+    def stepped(self, result: StepResult, seconds: float) -> None:
+        self._recent.append((result, seconds))
+        if self._bar:
+            self._bar.update(self._task, completed=result.step, description=self._status())
+            return
+        regular = (
+            len(self._recent) == 1
+            or result.step == self._steps
+            or result.step % max(self._steps // _LINES_A_RUN, 1) == 0
+        )
+        if regular or time.monotonic() - self._last_line > _LONGEST_SILENCE:
+            self._terminal.say(f"step {result.step}/{self._steps}  {self._status()}")
+            self._last_line = time.monotonic()
+
+    def evaluating(self, split: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, description=f"scoring the {split} split")
+
+    def evaluated(self, step: int, split: str, metrics: dict[str, float]) -> None:
+        self._terminal.say(f"{split} at step {step}:  {format_metrics(metrics)}")
+        if self._bar:
+            self._bar.update(self._task, description=self._status())
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _status(self) -> str:
+        latest, seconds = self._recent[-1][0], sum(seconds for _, seconds in self._recent)
+        rate = sum(result.tokens for result, _ in self._recent) / seconds
+        left = timedelta(seconds=round((self._steps - latest.step) * seconds / len(self._recent)))
+        return f"loss {latest.loss:.4f}  {rate:,.0f} tokens/s  {left} left"

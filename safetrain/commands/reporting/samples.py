@@ -1,0 +1,82 @@
+"""What the report shows of the data and of the model's answers."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from safetrain.data.rows import Rows
+from safetrain.findings.text import shorten
+from safetrain.tasks.core.base import Outputs, Task, by_record
+from safetrain.tasks.core.batch import IGNORED
+from safetrain.tasks.core.language_model import marked
+from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, FULL_TARGET_LENGTH
+
+_BINS, _MISTAKES, _SHOWN_CHARACTERS = 30, 20, 400
+
+
+def length_histograms(task: Task, rows: Rows) -> dict[str, dict[str, list[int]]]:
+    sides = {"tokens": (FULL_LENGTH, "input_ids")} if "input_ids" in rows.columns else {}
+    sides |= {"target tokens": (FULL_TARGET_LENGTH, "labels")} if task.has_targets and "labels" in rows.columns else {}
+    histograms = {}
+    for side, (uncut, column) in sides.items():
+        lengths = rows.measure(uncut, lambda array: array) if uncut in rows.columns else rows.lengths(column)
+        step = int(lengths.max(initial=0)) // _BINS + 1
+        counts = np.bincount(lengths // step).tolist()
+        histograms[side] = {"edges": [step * n for n in range(len(counts) + 1)], "counts": counts}
+    return histograms
+
+
+def label_counts(task: Task, splits: Mapping[str, Rows]) -> dict[str, dict[str, int]]:
+    classes = getattr(task, "classes", None)
+    return {split: dict(classes.sizes(split)) for split in splits if split in classes.counts} if classes else {}
+
+
+def encoded_example(task: Task, rows: Rows) -> str | None:
+    """For a task that does not show a row of its own."""
+    if not task.head.reads_text:
+        return None
+    row = task.example(rows, 0, (0, 0))
+    ids, labels = row["input_ids"], row.get("labels")
+    trained = np.zeros(len(ids), bool)
+    if labels is not None and task.head.labels_per_token and not task.has_targets:
+        trained = labels != IGNORED
+    elif labels is not None and task.head.targets == "span":
+        trained[labels[0] : labels[1] + 1] = True
+    return marked(task.spec.tokenizer, ids, trained)
+
+
+def review(task: Task, rows: Rows, outputs: Outputs) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Scores for each class, and the worst mistakes."""
+    records = by_record(rows, outputs).values()
+    answers = {min(own): answer for own in records if (answer := task.answers(rows, own)) is not None}
+    wanted = Counter(name for each in answers.values() for name, _ in each.wanted)
+    found = Counter(name for each in answers.values() for name, _ in each.found)
+    right = Counter(name for each in answers.values() for name, _ in each.wanted & each.found)
+    classes = [
+        {
+            "class": name,
+            "support": wanted[name],
+            "precision": right[name] / max(found[name], 1),
+            "recall": right[name] / max(wanted[name], 1),
+            "f1": 2 * right[name] / (wanted[name] + found[name]),
+        }
+        for name in sorted(wanted | found)
+    ]
+    mistakes = []
+    for index in heapq.nlargest(_MISTAKES, (i for i in answers if answers[i].fault > 0), lambda i: answers[i].fault):
+        place, answer = rows.example(index), answers[index]
+        texts = {"input": _input(task, rows, index), "expected": answer.expected, "given": answer.given}
+        shown = {key: shorten(text, _SHOWN_CHARACTERS) for key, text in texts.items()}
+        mistakes.append({"file": place.file, "line": place.line, "row": place.row, **shown})
+    return classes, mistakes
+
+
+def _input(task: Task, rows: Rows, index: int) -> str:
+    if "input_ids" not in rows.columns:
+        media = rows.record(index, ["media"])["media"] if "media" in rows.columns else None
+        return media if isinstance(media, str) else ""
+    ids, tokenizer = rows.record(index, ["input_ids"])["input_ids"].tolist(), task.spec.tokenizer
+    return str(tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids)

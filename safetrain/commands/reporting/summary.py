@@ -1,0 +1,72 @@
+"""What was decided, in a few lines before step 1."""
+
+from collections.abc import Iterator
+
+from safetrain.commands.preflight.preparation import Prepared
+from safetrain.findings.text import counted, listed
+from safetrain.models.weights import Built
+from safetrain.strategies.hardware import Hardware
+from safetrain.training.job import Job
+
+Lines = Iterator[tuple[str, str]]
+
+
+def describe_data(prepared: Prepared) -> Lines:
+    task, train = prepared.task, prepared.main
+    yield "task", task.name + (", from tokenised rows" if task.tokenised else "")
+    for split, rows in prepared.splits.items():
+        held_out = rows is not train and rows.source is train.source
+        origin = "held out of the training file" if held_out else f"of {rows.source.file} ({rows.source.form})"
+        encoded = f", as {len(rows):,} encoded" if len(rows) != prepared.records[split] else ""
+        yield split, f"{counted(prepared.records[split], 'row')} {origin}{encoded}"
+    roles = [name for name, role in train.roles.items() if role.kind != "absent"]
+    named = ((name, train.user_column(name)) for name in roles)
+    yield "columns", ", ".join(name if name == column else f"{name} = {column}" for name, column in named)
+    if task.labels:
+        yield "labels", f"{len(task.labels):,}: {listed(task.labels, 6)}"
+    if task.head.reads_text:
+        yield "limits", "; ".join(_limits(prepared))
+
+
+def _limits(prepared: Prepared) -> Iterator[str]:
+    task, limits = prepared.task, prepared.limits
+    sides = [("tokens", "input_ids", limits.max_length, task.budget.source)]
+    if task.has_targets and task.labelled:
+        sides.append(("target tokens", "labels", limits.max_target_length, task.budget.target))
+    for what, column, limit, budget in sides:
+        longest = max(int(rows.lengths(column).max()) for rows in prepared.splits.values())
+        parts = [f"longest row {longest:,}"] + ([f"budget {budget:,}"] if budget and not task.tokenised else [])
+        yield f"{f'{limit:,} {what}' if limit else f'any number of {what}'} ({', '.join(parts)})"
+    if words := limits.values.get("input_ids"):
+        yield f"{words.limit:,} token ids"
+
+
+def describe_training(job: Job, built: Built, hardware: Hardware) -> Lines:
+    config, parameters = job.config, list(built.model.parameters())
+    trains = job.task.purpose == "train"
+    total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    facts = [f"{_size(total)} parameters"] + ([f"{_size(trained)} trained"] if trained < total and trains else [])
+    new = dict.fromkeys(name.rpartition(".")[0] for name in built.new_weights)
+    facts += ["random weights"] if not config.model.pretrained else [f"new: {listed(new, 3)}"] if new else []
+    yield "model", f"{config.model.name} ({built.architecture}; {'; '.join(facts)})"
+    ranks, name = hardware.world.size, config.strategy.name
+    spread = counted(len(hardware.replicas), "device") if name == "dp" else counted(ranks, "rank")
+    layout = "one process" if ranks == 1 and name == "ddp" else f"{name}, {spread}"
+    yield (
+        "strategy",
+        f"{layout} on {hardware.device.type}, {hardware.precision}"
+        + (", offloaded" if config.strategy.offload else ""),
+    )
+    if trains:
+        yield "steps", _describe_steps(job)
+
+
+def _describe_steps(job: Job) -> str:
+    config, plan = job.config, job.plan
+    epochs = f"{plan.steps / plan.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
+    length = f"{plan.steps:,} of {counted(plan.batch_size, 'row')} ({epochs} epoch{'s' * (epochs != '1')})"
+    return f"{length}; {config.train.optimizer}, lr {config.train.lr:g}, {config.train.schedule}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"

@@ -1,0 +1,120 @@
+"""The `train` command."""
+
+import math
+from pathlib import Path
+
+from safetrain.commands.export import save_model
+from safetrain.commands.preflight.disk import disk_space, trained_parameters
+from safetrain.commands.preflight.resume import Start, facts_of, find_start
+from safetrain.commands.preflight.stages import Preflight, claim_folder, dry_run, run_preflight, training_strategy
+from safetrain.commands.reporting.logger import Logger, Silence
+from safetrain.commands.reporting.model_card import model_card
+from safetrain.commands.reporting.progress import ProgressDisplay
+from safetrain.commands.reporting.trackers import Trackers
+from safetrain.commands.session import Session
+from safetrain.config.keys import flattened
+from safetrain.distributed.heartbeat import TRAINING
+from safetrain.findings import Report
+from safetrain.findings.text import counted, format_metrics
+from safetrain.models.memory import release_memory
+from safetrain.training.best import Best
+from safetrain.training.checkpoint.manager import CheckpointManager, checkpoint_bytes, restore
+from safetrain.training.loop import Loop, Observer, Paused
+
+
+def train(session: Session) -> None:
+    preflight = run_preflight(session)
+    assert preflight.built is not None
+    job, folder, facts = preflight.job, session.folder, facts_of(session, preflight.job, preflight.built)
+    start = find_start(session, job, facts)
+    if start.finished is not None:
+        session.already_finished(Report.from_dict(start.finished))
+        return
+    checkpoints = CheckpointManager(
+        job,
+        folder.checkpoints,
+        facts,
+        checkpoint_bytes(job, trained_parameters(preflight.built.model)),
+        folder.sync_log,
+    )
+    check_disk(session, preflight, resumes=start.state is not None)
+    if start.state and (budget := start.state["micro_batch_tokens"])["asked"] == job.config.train.micro_batch_tokens:
+        job.token_budget = min(job.token_budget, budget["used"])
+    dry_run(session, preflight)
+    loop = _begin(session, preflight, start, checkpoints)
+    try:
+        last = loop.fit(start.step, was_last=start.state is not None and start.state["planned"] == start.step)
+    except Paused as pause:
+        session.report.steps = {"planned": job.plan.steps, "done": pause.step}
+        session.pause(pause.number)
+    finally:
+        session.saved_step = checkpoints.step
+    _finish(session, preflight, loop, last)
+    if session.world.is_main:
+        folder.write("model/README.md", [model_card(job, session.report, facts)])
+    session.finished_record = {"planned": job.plan.steps, "patience": job.config.eval.patience, "facts": facts}
+
+
+def check_disk(session: Session, preflight: Preflight, resumes: bool) -> None:
+    assert preflight.built is not None
+    findings = (
+        disk_space(preflight.job, preflight.built.model, session.folder, resumes) if session.world.is_main else []
+    )
+    with session.together() as found:
+        found += findings
+
+
+def _begin(session: Session, preflight: Preflight, start: Start, checkpoints: CheckpointManager) -> Loop:
+    job, group, folder, checkpoint = preflight.job, session.group, session.folder, start.checkpoint
+    group.activity.enter(TRAINING)
+    weights = checkpoint.tensors("weights") if checkpoint else {}
+    strategy = training_strategy(session, preflight, lambda: group.share(weights, preflight.hardware.device))
+    best = restore(job, strategy, start.state, checkpoint) if start.state else Best()
+    is_own = checkpoint is not None and checkpoint.path.resolve().parent == folder.checkpoints.resolve()
+    if checkpoint is not None:
+        session.summarise([("resume", f"after step {start.step:,}, from {checkpoint.path}")])
+        session.tell([] if is_own else folder.claim(session.config))
+        session.tell(folder.continue_from(session.config, start.step, _log_beside(checkpoint.path)))
+    claim_folder(session, preflight.prepared)
+    checkpoints.step = start.step if group.exchange(is_own)[0] else None
+    observer: Observer = Silence()
+    if session.world.is_main:
+        display = ProgressDisplay(session.terminal, job.plan.steps)
+        session.on_conclusion.callback(display.close)
+        trackers = Trackers(folder.path, flattened(session.config), start.step, session.tell)
+        session.on_conclusion.callback(lambda: trackers.close(session.finished_record is not None))
+        observer = Logger(session, job, display, trackers, best)
+    session.has_stepped = True
+    deadline = session.started + (job.config.train.max_seconds or math.inf)
+    return Loop(job, strategy, observer, checkpoints, best, session.stop, deadline)
+
+
+def _log_beside(checkpoint: Path) -> Path:
+    return checkpoint.resolve().parent.parent / "metrics.jsonl"
+
+
+def _finish(session: Session, preflight: Preflight, loop: Loop, last: int) -> None:
+    job, best, exported = preflight.job, loop.best, last
+    unscored, keeps_best = last == job.plan.steps, job.config.eval.keep_best
+    if not unscored:
+        session.say(f"stopping early: no better {job.config.eval.metric} in {counted(best.stale, 'validation')}")
+    if keeps_best and unscored:
+        loop.validate(last)
+    if keeps_best and best.step is not None and best.step != last:
+        session.say(f"keeping the weights of step {best.step}:  {format_metrics(best.metrics)}")
+        loop.strategy.close()
+        del loop.strategy
+        release_memory()
+        loop.strategy = preflight.new_strategy(session.group.share(best.weights, preflight.hardware.device))
+        exported, session.report.metrics["validation"] = best.step, best.metrics
+    # Before the last scores, so that nothing that goes wrong in them can cost the model.
+    session.group.activity.enter("the export")
+    save_model(session, job, loop.strategy, "model")
+    session.report.steps = {"planned": job.plan.steps, "done": last, "exported": exported}
+    session.report.steps |= {"skipped": len(job.skipped)} if job.skipped else {}
+    if unscored and not keeps_best:
+        loop.validate(last)
+    if "test" in job.splits:
+        loop.score(exported, "test")
+    loop.strategy.close()
+    session.outcome = f"model: {session.folder.path / 'model'}"

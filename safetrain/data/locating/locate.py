@@ -1,0 +1,158 @@
+"""Which files hold each split. This reads no rows and is quick to import."""
+
+import glob
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from safetrain.config.compose import presets
+from safetrain.config.overrides import exists
+from safetrain.config.schema import DataConfig
+from safetrain.data.locating.collection import Collection, open_folder, open_hub
+from safetrain.data.locating.splits import is_data, require_shards, usual_name
+from safetrain.data.media_kinds import medium_of
+from safetrain.findings import SafetrainError, usage_error
+from safetrain.findings.text import listed, nearest, override
+
+_HUB_ID = re.compile(r"\w[\w.\-]*/[\w.\-]+")
+_FILE_ENDING = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
+_TARGET_KEYS = {"train": "target_file", "validation": "validation_target_file"}
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file, a `save_to_disk` folder, or several `parts` under one name. Paths are spelt as findings print them."""
+
+    path: Path
+    target_path: Path | None = None
+    parts: tuple[Path, ...] = ()
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.parts or (self.path,)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the contents, whatever the name. Images and audio count by name and size."""
+        digest = xxhash.xxh3_128()
+        for path in [*self.files, *([self.target_path] if self.target_path else [])]:
+            if medium_of(path):
+                digest.update(repr((path.parts[-2:], path.stat().st_size if path.exists() else None)).encode())
+                continue
+            for file in [*sorted(path.glob("data-*.arrow")), *path.glob("dataset_info.json")] or [path]:
+                digest.update(file.stat().st_size.to_bytes(8))
+                with file.open("rb") as stream:
+                    while block := stream.read(1 << 20):
+                        digest.update(block)
+        return digest.hexdigest()
+
+
+def locate(data: DataConfig) -> dict[str, Location]:
+    """The train split, and validation and test where they are given or found."""
+    root = _open("data", data.path, data.subset)
+    places = {"train": _main_split(root, data, ["train"])}
+    own = {usual_name(name): name for name in root.splits} if isinstance(root, Collection) else {}
+    for split in ("validation", "test"):
+        given = getattr(data, split)
+        if isinstance(root, Collection) and (name := _split_named(root, given or split)) and (given or split in own):
+            found = _split(root, f"data.{split}", name)
+            if given or found not in places.values():
+                places[split] = found
+        elif given is not None:
+            places[split] = _whole(_open(f"data.{split}", given, data.subset), split)
+    return {split: _with_target(place, data, _TARGET_KEYS.get(split)) for split, place in places.items()}
+
+
+def locate_for(command: str, data: DataConfig) -> dict[str, Location]:
+    """`eval` and `predict` read one split."""
+    if command not in ("eval", "predict"):
+        return locate(data)
+    if given := [key for key in ("validation", "test") if getattr(data, key) is not None]:
+        raise usage_error(f"data.{given[0]} means nothing to {command}", "give the rows with data= and data.split")
+    place = _main_split(_open("data", data.path, data.subset), data, ["test", "validation", "train"])
+    return {"test" if command == "eval" else "input": _with_target(place, data, "target_file")}
+
+
+def _open(key: str, given: str, subset: str | None) -> Location | Collection:
+    path = Path(given).expanduser()
+    if exists(given):
+        is_one = not path.is_dir() or (path / "state.json").is_file()
+        return Location(_readable(path)) if is_one else open_folder(path, subset)
+    if re.search(r"[*?\[]", given):
+        matches = sorted(Path(name) for name in glob.glob(str(path), recursive=True))  # noqa: PTH207
+        if files := tuple(_readable(each) for each in matches if not each.is_dir() and is_data(each.name)):
+            return Location(files[0]) if len(files) == 1 else Location(path, parts=files)
+        raise usage_error(f"{key}={given} matches no file", f"check the pattern; it is read from {Path.cwd()}")
+    if _HUB_ID.fullmatch(given) and not _FILE_ENDING.search(given) and not exists(str(path.parent)):
+        return open_hub(given, subset)
+    raise _missing(key, given)
+
+
+def _main_split(root: Location | Collection, data: DataConfig, usual: list[str]) -> Location:
+    if isinstance(root, Location):
+        if data.split not in (None, *usual):
+            raise usage_error(f"{root.path} has no splits, so data.split={data.split} means nothing", "remove it")
+        return root
+    wanted = [data.split] if data.split else usual
+    if name := next(filter(None, (_split_named(root, each) for each in wanted)), None):
+        return _split(root, "data", name)
+    fix = ", or ".join(override("data.split", name) for name in root.splits)
+    raise usage_error(f"{root.name} has no split named {wanted[0]}; it has {listed(root.splits)}", fix)
+
+
+def _whole(root: Location | Collection, split: str) -> Location:
+    """A folder that was given for one split: its only split, or the one of that name."""
+    if isinstance(root, Location):
+        return root
+    if name := next(iter(root.splits)) if len(root.splits) == 1 else _split_named(root, split):
+        return _split(root, f"data.{split}", name)
+    raise usage_error(f"{root.name} has the splits {listed(root.splits)}", f"give data.{split} the files of one")
+
+
+def _split_named(root: Collection, wanted: str) -> str | None:
+    alike = (name for name in root.splits if usual_name(name) == usual_name(wanted))
+    return wanted if wanted in root.splits else next(alike, None)
+
+
+def _split(root: Collection, key: str, split: str) -> Location:
+    if not (names := root.splits[split]):
+        raise usage_error(f"{root.name} holds no data files", "check the path")
+    if not root.declared:
+        require_shards(root.name, key, names)
+    files = tuple(map(_readable, root.fetch(names)))
+    return Location(files[0]) if len(files) == 1 else Location(Path(root.name), parts=files)
+
+
+def _with_target(place: Location, data: DataConfig, key: str | None) -> Location:
+    if key is None or (given := getattr(data, key)) is None:
+        return place
+    if not exists(given):
+        raise _missing(f"data.{key}", given)
+    if place.parts:
+        raise usage_error(f"data.{key} goes with one file, and {place.path} has several", "name one of them")
+    return Location(place.path, _readable(Path(given).expanduser()))
+
+
+def _missing(key: str, given: str) -> SafetrainError:
+    path = Path(given).expanduser()
+    siblings = [str(sibling) for sibling in path.parent.glob("*")] if exists(str(path.parent)) else []
+    name = nearest(path.name, [Path(sibling).name for sibling in siblings], cutoff=0.8)
+    guess = str(path.parent / name) if name else nearest(given, presets("data") if key == "data" else [])
+    fix = f"did you mean {override(key, guess)}?" if guess else f"check the path; it is read from {Path.cwd()}"
+    return usage_error(f"{key}={given}: no such file or folder", fix)
+
+
+def _readable(path: Path) -> Path:
+    """Images and audio are opened later, where a bad one is a bad row."""
+    if medium_of(path) or (path / "state.json").is_file():
+        return path
+    if not path.is_file():
+        raise usage_error(f"{path} is not a regular file", "rows are read more than once: save them to a file first")
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise usage_error(f"{path} cannot be opened: {error.strerror}", "check its permissions") from None
+    return path

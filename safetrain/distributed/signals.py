@@ -1,0 +1,52 @@
+"""Handling the signals that ask a run to stop."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from safetrain.distributed.world import LAUNCHER_PID
+
+# A terminal and a launcher may each pass on the same Ctrl-C.
+_ECHO_SECONDS = 0.5
+
+
+class Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+
+
+@contextmanager
+def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Inside the block, SIGINT, SIGTERM and Slurm's SIGUSR1 call `handle`. Only a main thread can ask for that."""
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if threading.current_thread() is threading.main_thread() else ()
+    )
+    previous = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class StopRequest:
+    """A signal raises Signalled, once. While it is `deferred` it is only noted, unless it is a second Ctrl-C."""
+
+    def __init__(self, launched: bool = False) -> None:
+        self.number, self.deferred, self.held = 0, False, False
+        self._launched, self._interrupted = launched, float("inf")
+
+    def __call__(self, number: int) -> None:
+        now = time.monotonic()
+        # Our own launcher counts the Ctrl-Cs itself.
+        insists = number == signal.SIGINT and LAUNCHER_PID not in os.environ
+        insists &= now - self._interrupted >= _ECHO_SECONDS * self._launched
+        self._interrupted = min(self._interrupted, now) if number == signal.SIGINT else self._interrupted
+        self.number = self.number or number
+        if not self.held and (insists or not self.deferred):
+            self.held = True
+            raise Signalled(number)

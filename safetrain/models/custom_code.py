@@ -1,0 +1,62 @@
+"""The user's own classes and functions, which `_target_` names."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import hydra.utils
+from transformers import PreTrainedModel
+
+from safetrain.config.schema import ModelConfig
+from safetrain.findings import usage_error
+from safetrain.findings.text import describe_error
+
+
+def custom_model_class(settings: ModelConfig) -> Any:
+    if settings.target is None:
+        return None
+    found = _imported("model._target_", settings.target)
+    if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        fix = (
+            "derive it from a transformers model, so that it can be loaded and saved; safetrain.check takes any module"
+        )
+        raise usage_error(f"model._target_={settings.target} is not a subclass of PreTrainedModel", fix)
+    return found
+
+
+def custom_collator(settings: Mapping[str, Any], tokenizer: Any) -> Callable[[list[Any]], Any] | None:
+    """A class is built with the other keys, and a function gets them beside the rows. Either may take `tokenizer`."""
+    if not settings:
+        return None
+    if not isinstance(name := settings.get("_target_"), str):
+        raise usage_error("collator has settings, and no class or function", "set collator._target_=module.Name")
+    found = _imported("collator._target_", name)
+    try:
+        given = {"tokenizer": tokenizer} if "tokenizer" in inspect.signature(found).parameters else {}
+        given |= {key: _built(value) for key, value in settings.items() if key != "_target_"}
+        collator: Callable[[list[Any]], Any] = found(**given) if isinstance(found, type) else partial(found, **given)
+    except Exception as error:  # The user's constructor may raise anything.
+        raise usage_error(
+            f"{name} cannot be built: {describe_error(error)}", "check the keys under collator"
+        ) from error
+    return collator
+
+
+def _built(value: Any) -> Any:
+    return hydra.utils.instantiate(value, _convert_="all") if isinstance(value, dict) and "_target_" in value else value
+
+
+def _imported(key: str, name: str) -> Any:
+    # Last, so that a datasets.py in the working folder does not take the library's place.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        return hydra.utils.get_object(name)
+    except Exception as error:  # Importing runs the user's code.
+        fix = "write it as module.Name, with the module in the working folder or on PYTHONPATH"
+        raise usage_error(
+            f"{key}={name} cannot be imported: {describe_error(error.__cause__ or error)}", fix
+        ) from error

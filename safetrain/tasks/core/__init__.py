@@ -1,0 +1,1 @@
+"""What all tasks are built on, and how one is chosen."""

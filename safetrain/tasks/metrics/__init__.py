@@ -1,0 +1,1 @@
+"""Metrics that no library computes as the tasks need them."""

@@ -1,0 +1,123 @@
+"""Documents, prompts with their completions, and chats into token ids, with labels on what is trained."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from safetrain.data.cells import TEXT
+from safetrain.models.hub import Tokenizer
+from safetrain.tasks.core.batch import IGNORED
+from safetrain.tasks.preprocessing.chat_template import ChatTemplate
+from safetrain.tasks.preprocessing.messages import BadChatError, Chat, ChatColumns
+from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, id_lists, origins, special_tokens
+
+# Why a row cannot be used; and whether its chat had to be rewritten for the template.
+PROBLEM, REWRITTEN = "chat_problem", "rewritten"
+
+
+@dataclass(frozen=True)
+class _Row:
+    parent: int
+    ids: list[int]
+    trained: list[bool]
+    problem: str | None = None
+    rewritten: bool = False
+
+
+@dataclass(frozen=True)
+class CausalEncoding:
+    """Everything besides the tokenizer that decides how rows are encoded; its repr is part of the cache key."""
+
+    max_length: int | None
+    cut_left: bool
+    train_on: str
+    prefix: str
+    separator: str
+    labelled: bool
+    chat_columns: ChatColumns
+    template_text: str | None
+    tokenizer: Tokenizer = field(repr=False)
+    template: ChatTemplate | None = field(repr=False)
+
+    def encode(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
+        if self.template is not None:
+            rows = [self._chat(parent, cell, self.template) for parent, cell in enumerate(chunk["chat"].to_pylist())]
+        else:
+            rows = list(self._completions(chunk) if "target" in chunk.schema.names else self._texts(chunk))
+        kept = [self._kept(row.ids) for row in rows]
+        columns = origins(chunk, [row.parent for row in rows]) | {
+            "input_ids": id_lists([[row.ids[at] for at in own] for row, own in zip(rows, kept, strict=True)]),
+            FULL_LENGTH: pa.array([len(row.ids) for row in rows], pa.int64()),
+            PROBLEM: pa.array([row.problem for row in rows], TEXT),
+            REWRITTEN: pa.array([row.rewritten for row in rows], pa.bool_()),
+        }
+        if self.labelled:
+            everything = self.train_on == "all"
+            # Nothing comes before a row's first token, so it is never a target.
+            columns["labels"] = id_lists(
+                [
+                    [row.ids[at] if nth and (everything or row.trained[at]) else IGNORED for nth, at in enumerate(own)]
+                    for row, own in zip(rows, kept, strict=True)
+                ]
+            )
+        return pa.record_batch(columns)
+
+    def _kept(self, ids: list[int]) -> list[int]:
+        """A plain cut: an end token after a cut answer would teach the model to stop in mid-sentence."""
+        positions = list(range(len(ids)))
+        if self.max_length is None or len(ids) <= self.max_length or not self.cut_left:
+            return positions[: self.max_length]
+        start = positions[: ids[0] == self.tokenizer.bos_token_id]
+        return start + positions[len(ids) - self.max_length + len(start) :]
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return list(
+            self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        )
+
+    def _framed(self, ids: list[int], start: list[int], ends: bool) -> list[int]:
+        """With one start token and one end token, whether or not the text spells them itself."""
+        end = self.tokenizer.eos_token_id
+        return [
+            *(start if ids[: len(start)] != start else []),
+            *ids,
+            *([end] if ends and end is not None and ids[-1:] != [end] else []),
+        ]
+
+    def _prompts(self, chunk: pa.RecordBatch) -> list[str]:
+        return [self.prefix + text + self.separator for text in chunk["text"].to_pylist()]
+
+    def _texts(self, chunk: pa.RecordBatch) -> Iterator[_Row]:
+        """Documents in as many rows as they need, or prompts to be continued."""
+        start = special_tokens(self.tokenizer)[0]
+        for parent, bare in enumerate(self._ids(self._prompts(chunk))):
+            ids = self._framed(bare, start, ends=self.labelled)
+            if not self.labelled or self.max_length is None:
+                yield _Row(parent, ids, [True] * len(ids))
+                continue
+            # Each row begins with the last token of the one before, so that every token is a target once.
+            for first in range(0, max(len(ids) - 1, 1), max(self.max_length - 1, 1)):
+                yield _Row(parent, part := ids[first : first + self.max_length], [True] * len(part))
+
+    def _completions(self, chunk: pa.RecordBatch) -> Iterator[_Row]:
+        start, prompts, targets = special_tokens(self.tokenizer)[0], self._prompts(chunk), chunk["target"].to_pylist()
+        joined = self._ids([prompt + target for prompt, target in zip(prompts, targets, strict=True)])
+        for parent, (prompt, whole) in enumerate(zip(self._ids(prompts), joined, strict=True)):
+            if whole[: len(prompt)] != prompt:  # A token spans the seam. Generation will start from the prompt's own.
+                whole = prompt + self._ids([targets[parent]])[0]
+            ids, given = self._framed(whole, start, ends=True), len(self._framed(prompt, start, ends=False))
+            yield _Row(parent, ids, [at >= given for at in range(len(ids))])
+
+    def _chat(self, parent: int, cell: str, template: ChatTemplate) -> _Row:
+        try:
+            read = Chat.read(json.loads(cell), self.chat_columns)
+            chat = template.fitted(read)
+            if self.labelled:
+                ids, trained = template.encode(chat, chat.answers(only_last=self.train_on == "last"))
+            else:
+                ids, trained = self._ids([template.render(chat.unanswered(), prompts=True)])[0], []
+        except BadChatError as error:
+            return _Row(parent, [0], [False], str(error))
+        return _Row(parent, ids, trained, rewritten=chat != read)

@@ -1,0 +1,112 @@
+"""The files of a checkpoint: whole tensors in safetensors, the rest in JSON, and a manifest that vouches for both."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import xxhash
+from torch import Tensor
+
+from safetrain.findings import refusal
+from safetrain.training.checkpoint import durable
+
+FORMAT = 1
+MANIFEST, STATE = "manifest.json", "state.json"
+_PIECE_BYTES = 1 << 28
+
+# Each file's size and checksum, by its name.
+Listing = dict[str, dict[str, Any]]
+
+
+class DamagedError(Exception):
+    pass
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The newest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name) and path.is_dir()]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+class Writer:
+    """One rank's files, a piece at a time, so that it never holds more than a piece in memory."""
+
+    def __init__(self, staged: Path, rank: int) -> None:
+        self._staged, self._rank = staged, rank
+        self._pending: dict[str, Tensor] = {}
+        self._bytes = 0
+        self.listing: Listing = {}
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self._pending[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        self._bytes += tensor.nbytes
+        if self._bytes >= _PIECE_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pending:
+            self.file(f"tensors-{self._rank}-{len(self.listing)}.safetensors", safetensors.torch.save(self._pending))
+        self._pending, self._bytes = {}, 0
+
+    def file(self, name: str, content: bytes) -> None:
+        durable.write(self._staged / name, content)
+        self.listing[name] = {"bytes": len(content), "xxh3_128": xxhash.xxh3_128_hexdigest(content)}
+
+
+def commit(staged: Path, step: int, listing: Listing, keep: int) -> Path:
+    """Old checkpoints go only after the new one is whole."""
+    durable.write(staged / MANIFEST, json.dumps({"format": FORMAT, "step": step, "files": listing}, indent=1).encode())
+    durable.put_in_place(staged, path := staged.parent / checkpoint_name(step))
+    for old in checkpoints_in(staged.parent)[keep:]:
+        durable.remove(old)
+    return path
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: Mapping[str, Any]
+    files: list[str]
+
+    @classmethod
+    def verified(cls, path: Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            if manifest["format"] > FORMAT:
+                raise refusal("resume-mismatch", f"{path} was written by a later safetrain", "upgrade safetrain")
+            for name in dict.fromkeys([STATE, *manifest["files"]]):
+                _verify(path / name, manifest["files"][name])
+            return cls(path, json.loads((path / STATE).read_bytes()), list(manifest["files"]))
+        except FileNotFoundError as error:
+            raise DamagedError(f"{Path(error.filename).name} is missing") from error
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedError(f"it cannot be read: {error}") from error
+
+    def tensors(self, kind: str) -> dict[str, Tensor]:
+        """Those of `weights`, `optimizer` or `best`, mapped from the files."""
+        pieces = [safetensors.torch.load_file(self.path / name) for name in self.files if name != STATE]
+        named = ((name.partition("/"), tensor) for piece in pieces for name, tensor in piece.items())
+        return {rest: tensor for (own, _, rest), tensor in named if own == kind}
+
+
+def _verify(path: Path, listed: Mapping[str, Any]) -> None:
+    if (size := path.stat().st_size) != listed["bytes"]:
+        raise DamagedError(f"{path.name} has {size:,} bytes, and had {listed['bytes']:,}")
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            digest.update(block)
+    if digest.hexdigest() != listed["xxh3_128"]:
+        raise DamagedError(f"{path.name} has changed since it was written")

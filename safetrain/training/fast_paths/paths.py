@@ -1,0 +1,151 @@
+"""Ways to do less work for the same gradient, and calling a model with those that are on."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from safetrain.config.schema import Config
+from safetrain.data.rows import Ints
+from safetrain.models.hub import HfModel
+from safetrain.models.layers import stacked_layers
+from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.batch import IGNORED, Batch, to_device
+from safetrain.training.fast_paths import last_layer, masks, packing, target_head
+from safetrain.training.fast_paths.chunked_loss import LogitTransform
+
+# Packing has a cost of its own, which is this share of a call's.
+_PACKING_COST = 1 / 8
+# Above this share of the tokens, picking them costs more than it saves.
+_MOST_SELECTED = 2 / 3
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    length_sorted: bool = False
+    padding_free: bool = False
+    varlen_attention: bool = False
+    labelled_logits: bool = False
+    chunked_loss: bool = False
+    sparse_last_layer: bool = False
+    host_masks: bool = False
+    logit_transform: LogitTransform = field(default_factory=LogitTransform)
+
+    def bind(self, task: Task, model: Any, batch: Batch, call_cost: float, poison: bool = False) -> Any:
+        """Returns what the task is to call in the model's place, for this batch.
+
+        With `poison`, the tokens that the last layer skips become NaN.
+        """
+        if self == FastPaths():
+            return model
+        has_mask = self.host_masks and "attention_mask" in batch.host
+        batch_masks = masks.BatchMasks.of(batch.host) if has_mask else None
+        call: Callable[..., Any] = model
+        layout = self._packing(task, batch, call_cost, batch_masks, poison) if self.padding_free else None
+        if layout is not None:
+            call = partial(call, **{packing.KEYWORD: layout})
+        if self.labelled_logits:
+            targets = target_head.targets_of(batch.host["labels"], task.predicts_next)
+            call = partial(_on_targets, call, targets, self.logit_transform if self.chunked_loss else None)
+        return _BoundModel(model, call, batch_masks)
+
+    def _packing(
+        self, task: Task, batch: Batch, call_cost: float, batch_masks: masks.BatchMasks | None, poison: bool
+    ) -> packing.Packing | None:
+        ids = batch.inputs["input_ids"]
+        lengths, has_no_gaps = _extents(batch)
+        if len(lengths) < 2 or ids.numel() - lengths.sum() <= call_cost * _PACKING_COST:
+            return None
+        kernel_masks = batch_masks if self.varlen_attention and has_no_gaps else None
+        layout = packing.Packing.of(lengths, ids.shape[1], ids.device, call_cost, kernel_masks)
+        return replace(layout, read=_read(task, batch, lengths, poison)) if self.sparse_last_layer else layout
+
+
+@dataclass(frozen=True)
+class _BoundModel:
+    model: Any
+    call: Callable[..., Any]
+    batch_masks: masks.BatchMasks | None
+
+    def __call__(self, **inputs: Any) -> Any:
+        with self.batch_masks.active() if self.batch_masks else nullcontext():
+            return self.call(**inputs)
+
+    def generate(self, **inputs: Any) -> Any:
+        return self.model.generate(**inputs)
+
+
+def _on_targets(model: Callable[..., Any], targets: Ints, transform: LogitTransform | None, /, **inputs: Any) -> Any:
+    return target_head.score_targets(model, inputs, targets, transform)
+
+
+DESCRIPTIONS = {
+    "length_sorted": "length-sorted micro-batches",
+    "padding_free": "padding-free batches",
+    "varlen_attention": "variable-length attention",
+    "labelled_logits": "logits only for labelled tokens",
+    "chunked_loss": "chunked loss",
+    "sparse_last_layer": "the last layer only for tokens that the loss reads",
+    "host_masks": "masks built without waiting for the GPU",
+}
+
+
+def install(model: HfModel, task: Task, config: Config) -> FastPaths:
+    """Before an engine wraps the model. Returns the paths that are worth verifying on it."""
+    trains = task.purpose == "train"
+    compiles = config.train.compile and trains
+    if compiles:
+        for layer in stacked_layers(model):
+            layer.compile(dynamic=True)
+    if not config.train.fast_paths or config.collator or not task.labelled:
+        return FastPaths()
+    layers = packing.layers_to_pack(model) if task.head.reads_text and not compiles else []
+    if layers:
+        packing.install(layers)
+    on_gpu = config.device == "cuda"
+    if on_gpu:
+        masks.install()
+    head = target_head.install(model) if task.head.writes_words and not task.has_targets else None
+    has_flash = on_gpu and config.train.precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+    return FastPaths(
+        length_sorted=trains,
+        padding_free=bool(layers),
+        varlen_attention=bool(layers) and has_flash and not config.train.deterministic,
+        labelled_logits=head is not None,
+        chunked_loss=type(head) is nn.Linear,
+        sparse_last_layer=trains and bool(layers) and last_layer.install(layers[-1]),
+        host_masks=on_gpu and "attention_mask" in task.input_names,
+    )
+
+
+def _read(task: Task, batch: Batch, lengths: Ints, poison: bool) -> last_layer.Selection | None:
+    """The tokens with a target, or for a label of the whole row its first. Verification shows whether that is so."""
+    ids, labels = batch.inputs["input_ids"], batch.host.get("labels")
+    columns = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
+    read = (
+        target_head.targets_of(labels, task.predicts_next) != IGNORED
+        if task.head.labels_per_token and labels is not None
+        else columns == 0
+    )
+    places, total = np.flatnonzero(read[columns < lengths[:, None]]), int(lengths.sum())
+    if not len(places) or (len(places) > total * _MOST_SELECTED and not poison):
+        return None
+    return last_layer.Selection(to_device(places, ids.device), total, math.nan if poison else 0)
+
+
+def _extents(batch: Batch) -> tuple[Ints, bool]:
+    """Each row's length up to its last real token or target, and whether no token before that is masked."""
+    real, labels = batch.host["attention_mask"].numpy() != 0, batch.host.get("labels")
+    needed = (
+        real | (labels.numpy() != IGNORED)
+        if labels is not None and labels.shape == real.shape and not labels.is_floating_point()
+        else real
+    )
+    lengths = needed.shape[1] - np.argmax(needed[:, ::-1], axis=1)
+    return lengths, bool(lengths.sum() == real.sum())
