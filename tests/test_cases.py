@@ -74,9 +74,9 @@ def test_a_own_tokenizer_with_added_tokens(safetrain, roberta, tmp_path):
     command = [f"model={roberta}", "model.tokenizer=own", "data=rows", "train.epochs=1"]
     outcome = safetrain(*command)
 
-    assert_names(outcome.refused("token-id-out-of-range"), outcome, "input_ids", VOCAB, f"has {VOCAB} ids")
-    assert outcome.pasted("token-id-out-of-range") == ["model.resize_embeddings=true"]
-    fixed = assert_fix_trains(safetrain, command, outcome, "token-id-out-of-range")
+    assert_names(outcome.refused("tokenizer-larger-than-model"), outcome, "input_ids", VOCAB, f"has {VOCAB} ids")
+    assert outcome.pasted("tokenizer-larger-than-model") == ["model.resize_embeddings=true"]
+    fixed = assert_fix_trains(safetrain, command, outcome, "tokenizer-larger-than-model")
     assert fixed.report["splits"]["train"]["skipped"] == 0
     assert hf.pipeline("text-classification", str(fixed.folder / "model"))("covid")[0]["label"] in ("0", "1")
 

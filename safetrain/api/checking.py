@@ -9,19 +9,20 @@ from torch import nn
 
 from safetrain.api.sources import STREAMED_ROWS, Source, padding_collator, splits_of
 from safetrain.api.state import state_kept
+from safetrain.checks.bad_rows import findings_of
 from safetrain.checks.behaviour.batch_checker import BatchChecker
 from safetrain.checks.behaviour.checked_model import CheckedModel
-from safetrain.checks.behaviour.failures import Tally
 from safetrain.checks.behaviour.named_batch import NamedBatch
 from safetrain.checks.behaviour.trainable import rehearse
 from safetrain.checks.behaviour.weights import weight_findings
-from safetrain.checks.survey import STILL_RUNS, Collate, Survey
-from safetrain.checks.verdict import fails_as_replica, row_findings, tokenizer_findings, unused_columns
+from safetrain.checks.behaviour.wiring import fails_as_replica, generation_never_stops, unused_columns
+from safetrain.checks.sources.collated import Collate
+from safetrain.checks.sources.collated_scan import STILL_RUNS, CollatedScan
 from safetrain.checks.waivers import waive
 from safetrain.config.schema import ChecksConfig
 from safetrain.config.validate import check_waivers
 from safetrain.distributed.outcome import DONE, STOPPED, Outcome, combine
-from safetrain.findings import Finding, Report, SafetrainError, refusal, usage_error
+from safetrain.findings import Example, Finding, Report, SafetrainError, refusal, usage_error
 from safetrain.findings.text import describe_error
 from safetrain.models.calling import Forward, argument_names
 from safetrain.models.limits import Limits, stated_context
@@ -51,22 +52,24 @@ def check(
     collate = collator or padding_collator(checked)
     sources = {split: Source.of(data, collate, batch_size) for split, data in splits_of(dataset).items()}
     sources = {split: replace(each, collate=collator or each.collate) for split, each in sources.items()}
-    report = examine_all(Survey(BatchChecker(checked)), sources)
+    report = examine_all(CollatedScan(BatchChecker(checked)), sources)
     report.findings += weight_findings(model)
     return settled(report, waivers)
 
 
 def dry_run(model: nn.Module, batch: Any, forward: Forward | None = None) -> Report:
     """Check one batch, and run it forward and backward on a copy. Call it on every rank: all get the same report."""
-    checked, tally, report = CheckedModel(_module(model), forward), Tally(), Report(dry_runs=["failed"])
+    checked = CheckedModel(_module(model), forward)
+    report = Report(dry_runs=["failed"])
     with random_state_kept():
         try:
-            sheet = checked.sheet(batch)
-            for slip in BatchChecker(checked).inspect(sheet):
-                tally.add(slip, "batch", slip.place)
-            report.findings += row_findings(checked, tally)
+            named = checked.named(batch)
+            violations = [
+                each.located("batch", each.indices, _in_batch) for each in BatchChecker(checked).inspect(named)
+            ]
+            report.findings += findings_of(checked.fixes().added_to(violations))
             if all(each.severity != "error" or each.code in STILL_RUNS for each in report.findings):
-                _rehearse(checked, [sheet], report)
+                _rehearse(checked, [named], report)
             report.findings += weight_findings(model)
         except Exception as error:  # The other ranks are waiting for this one's verdict.
             report.findings.append(failure(error))
@@ -86,61 +89,66 @@ def limits(model: nn.Module) -> Limits:
             raise refusal("limits-unknown", message, fix, describe_error(error.__cause__ or error)) from None
 
 
-def examine_all(survey: Survey, sources: Mapping[str, Source], rank: int = 0) -> Report:
-    """All that rows and batches show. Each rank rehearses a batch of its own."""
-    checked, report = survey.checker.checked, Report(dry_runs=["not run"])
+def examine_all(scan: CollatedScan, sources: Mapping[str, Source], texts: Sequence[str] = ()) -> Report:
+    """Finds all that rows and batches show. `texts` are what the first training rows were tokenised from."""
+    checked = scan.checker.checked
+    report = Report(dry_runs=["not run"])
     with random_state_kept(), state_kept(*(part for each in sources.values() for part in (each.rows, each.collate))):
         for split, source in sources.items():
-            _survey(survey, split, source, report, rank)
-        found = row_findings(checked, survey.tally)
-        found += survey.findings() if survey.splits else []
-        report.findings += found + tokenizer_findings(checked, survey.checker.conventions.generates, found)
-        if survey.valid and survey.largest is not None:
-            _rehearse(checked, list(dict.fromkeys([survey.valid[-1], survey.largest])), report, survey.highest_id)
+            _scan_split(scan, split, source, report, () if report.splits else texts)
+        report.findings += scan.findings()
+        if scan.checker.conventions.generates:
+            report.findings += generation_never_stops(checked)
+        if scan.largest is not None:
+            _rehearse(checked, list(dict.fromkeys([scan.valid[-1], scan.largest])), report, scan.highest_id)
         else:
             report.checks_not_run["dry run"] = "no batch is valid"
-    if error := survey.checker.weightless_failure:
+    if error := scan.checker.weightless_failure:
         message = "the model does not run without its weights, so the real one was watched"
         report.findings.append(Finding("limits-unknown", "note", message, why=describe_error(error)))
     checked.forget_weights()
     return report
 
 
-def _survey(survey: Survey, split: str, source: Source, report: Report, rank: int) -> None:
+def _scan_split(scan: CollatedScan, split: str, source: Source, report: Report, texts: Sequence[str]) -> None:
     as_they_pass = "safetrain.ValidatedCollator checks a stream's rows as they pass"
     if source.is_spent_by_reading:
         report.checks_not_run[f"scan of the {split} split"] = f"reading would use the iterator up; {as_they_pass}"
         return
     try:
-        survey.take(split, source.groups(split), source.collate, rank + 1)
+        rows, stopped_early = scan.read(split, source.groups(split), source.collate, texts)
     except SafetrainError as error:
         report.findings += error.report.findings
         return
-    report.splits[split] = {"rows": (rows := survey.splits[split].rows), "skipped": 0}
-    if survey.stopped_early:
+    report.splits[split] = {"rows": rows, "skipped": 0}
+    if stopped_early:
         report.checks_not_run[f"scan of the {split} split past row {rows}"] = "too many rows were bad already"
     elif not rows:
-        report.findings.append(
-            Finding("empty-data", "error", f"the {split} split has no rows", "check how it was made")
-        )
+        message = f"the {split} split has no rows"
+        report.findings.append(Finding("empty-data", "error", message, "check how it was made"))
     elif source.is_stream and rows == STREAMED_ROWS:
         report.checks_not_run[f"scan of the {split} split past row {rows}"] = as_they_pass
-    if rows and survey.names and len(survey.splits) == 1:
-        report.findings += unused_columns(survey.checker.checked, split, next(source.groups(split))[0], survey.names)
+    if rows and scan.input_names and len(report.splits) == 1:
+        first_row = next(source.groups(split))[0]
+        report.findings += unused_columns(scan.checker.checked, split, first_row, scan.input_names)
 
 
-def _rehearse(checked: CheckedModel, sheets: Sequence[NamedBatch], report: Report, highest_id: int = 0) -> None:
+def _in_batch(place: int, example: Example) -> Example:
+    return replace(example, split="batch", row=place)
+
+
+def _rehearse(checked: CheckedModel, batches: Sequence[NamedBatch], report: Report, highest_id: int = 0) -> None:
     assert checked.model is not None
     if checked.real is None:
         report.dry_runs, report.checks_not_run["dry run"] = ["not run"], checked.why_not_runnable or ""
         return
-    results = [rehearse(checked, sheet, highest_id) for sheet in sheets]
+    results = [rehearse(checked, batch, highest_id) for batch in batches]
     if None in results:
         report.checks_not_run["backward pass"] = "the model gives no loss; pass forward=lambda model, batch: loss"
     found = {finding.code: finding for result in reversed(results) for finding in result or ()}
     if not any(each.requires_grad for each in checked.model.parameters()):
         found.pop("untrained-new-weights", None)
-    if is_stock_data_parallel(checked.model) and fails_as_replica(checked, sheets[0]):
+    if is_stock_data_parallel(checked.model) and fails_as_replica(checked, batches[0]):
         message = "the forward pass asks for the model's parameters, and a replica of nn.DataParallel has none"
         why = 'on two GPUs this is "StopIteration in replica 0"'
         report.findings.append(

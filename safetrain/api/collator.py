@@ -10,12 +10,13 @@ from torch import nn
 from torch.utils.data import get_worker_info
 
 from safetrain.api.checking import settled, waivers_of
+from safetrain.checks.bad_rows import findings_of
 from safetrain.checks.behaviour.batch_checker import BatchChecker
 from safetrain.checks.behaviour.checked_model import CheckedModel
-from safetrain.checks.behaviour.failures import CANNOT_RUN, Slip, Tally
-from safetrain.checks.survey import Collate, examine
-from safetrain.checks.verdict import row_findings
-from safetrain.findings import Report, SafetrainError
+from safetrain.checks.behaviour.failures import CANNOT_RUN
+from safetrain.checks.sources.collated import Collate, collate_and_check
+from safetrain.data.violations import Violation
+from safetrain.findings import Example, Report, SafetrainError
 from safetrain.findings.text import render, shorten
 from safetrain.models.calling import Forward, call_with_accepted
 
@@ -37,21 +38,22 @@ class ValidatedCollator:
 
     def __call__(self, rows: Any) -> Any:
         rows = list(rows)
-        batch, sheet, slips = examine(self._checker, rows, self.collator)
+        collated, batch, violations = collate_and_check(self._checker, rows, self.collator)
         checked = self._checker.checked
-        if slips and checked.is_outdated and checked.model is not None:
+        if violations and batch is not None and checked.is_outdated and checked.model is not None:
             self._checker = BatchChecker(CheckedModel(checked.model, checked.forward, checked.tokenizer))
-            slips = slips if sheet is None else self._checker.inspect(self._checker.checked.sheet(batch, len(rows)))
-        if slips:
-            self._judge(slips, rows)
+            violations = self._checker.inspect(batch)
+        if violations:
+            self._judge(violations, rows)
         checked.forget_weights()
-        return batch if sheet is not None else self.collator(rows)
+        return collated if batch is not None else self.collator(rows)
 
-    def _judge(self, slips: list[Slip], rows: list[Any]) -> None:
-        tally = Tally()
-        for slip in slips:
-            tally.add(*self._locate(slip, rows[slip.place]))
-        findings = row_findings(self._checker.checked, tally)
+    def _judge(self, violations: list[Violation], rows: list[Any]) -> None:
+        def locate(place: int, example: Example) -> Example:
+            return self._locate(example, rows[place], place)
+
+        located = [single for each in violations for single in each.row_by_row(locate)]
+        findings = findings_of(self._checker.checked.fixes().added_to(located))
         # The loop may call the model in a way that was not given here. If not, it will meet the error itself.
         findings = [replace(each, severity="warning") if each.code == CANNOT_RUN else each for each in findings]
         report = settled(Report(findings), self._waivers)
@@ -63,10 +65,10 @@ class ValidatedCollator:
                 self._said.add(finding.code)
                 warnings.warn(render(finding), stacklevel=3)
 
-    def _locate(self, slip: Slip, row: Any) -> tuple[Slip, str, int]:
+    def _locate(self, example: Example, row: Any, place: int) -> Example:
         """A collator is not told where its rows come from, so the row itself is shown."""
-        detail = f"{slip.example.detail}; the row is {shorten(' '.join(repr(row).split()), 120)}"
-        return replace(slip, example=replace(slip.example, detail=detail)), "batch", slip.place
+        detail = f"{example.detail}; the row is {shorten(' '.join(repr(row).split()), 120)}"
+        return replace(example, split="batch", row=place, detail=detail)
 
     def __getattr__(self, name: str) -> Any:
         """Trainers look at a collator's tokenizer."""

@@ -17,11 +17,11 @@ from safetrain.api.sources import Source, is_stream
 from safetrain.api.updates import UpdateGuard
 from safetrain.checks.behaviour.batch_checker import BatchChecker
 from safetrain.checks.behaviour.checked_model import CheckedModel
-from safetrain.checks.behaviour.failures import Slip
 from safetrain.checks.behaviour.weights import made_for_bf16, weight_findings
+from safetrain.checks.behaviour.wiring import unused_columns
 from safetrain.checks.rules.statistics import SAMPLED_ROWS
-from safetrain.checks.survey import Survey, text_of
-from safetrain.checks.verdict import unused_columns
+from safetrain.checks.sources.collated import text_of
+from safetrain.checks.sources.collated_scan import CollatedScan
 from safetrain.findings import Example, Finding, Report, usage_error
 from safetrain.findings.text import listed, render
 from safetrain.models.calling import Forward
@@ -78,35 +78,34 @@ class _Guard(TrainerCallback):
         trainer, self._examined = self._trainer, True
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(trainer.data_collator, "tokenizer", None)
-        survey = Survey(BatchChecker(_checked(trainer, tokenizer)))
-        trainer.data_collator = collator = _TrainersCollator(trainer, survey.checker, self.allow)
+        # Each rank rehearses a batch of its own.
+        scan = CollatedScan(BatchChecker(_checked(trainer, tokenizer)), trainer.args.process_index + 1)
+        trainer.data_collator = collator = _TrainersCollator(trainer, scan.checker, self.allow)
         loader = self._plain_loader()
         with random_state_kept():
             try:
-                report = self._examine(survey, loader)
+                report = self._examine(scan, loader)
             except Exception as error:  # The other ranks are waiting for this one's verdict.
                 report = Report([failure(error)], dry_runs=["failed"])
         self._conclude(report)
-        collator.active, self._updates.survey = True, survey
+        collator.active, self._updates.scan = True, scan
         return loader
 
-    def _examine(self, survey: Survey, loader: Any) -> Report:
+    def _examine(self, scan: CollatedScan, loader: Any) -> Report:
         trainer, args = self._trainer, self._trainer.args
         sources = {"train": _source(loader, args.per_device_train_batch_size)}
         for split, name in _eval_splits(trainer):
             sources[split] = _source(trainer.get_eval_dataloader(name), args.per_device_eval_batch_size)
-        if not sources["train"].is_stream:  # The Trainer drops the text that the rows were made from.
-            first = (text_of(trainer.train_dataset[at]) for at in range(min(len(trainer.train_dataset), SAMPLED_ROWS)))
-            survey.texts = [str(text) for text in takewhile(bool, first)]
+        # The Trainer drops the text that the rows were made from.
+        sampled = 0 if sources["train"].is_stream else min(len(trainer.train_dataset), SAMPLED_ROWS)
+        texts = [str(text) for text in takewhile(bool, (text_of(trainer.train_dataset[at]) for at in range(sampled)))]
         # Reading a stream may use it up, or change its order.
         streams = [split for split, source in sources.items() if source.is_stream]
-        report = examine_all(
-            survey, {split: each for split, each in sources.items() if split not in streams}, args.process_index
-        )
+        report = examine_all(scan, {split: each for split, each in sources.items() if split not in streams}, texts)
         report.checks_not_run |= {f"scan of the {split} split": "a stream is checked as it passes" for split in streams}
-        if survey.names and "train" not in streams:
+        if scan.input_names and "train" not in streams:
             # The Trainer has dropped the columns that the model does not name.
-            dropped = unused_columns(survey.checker.checked, "train", trainer.train_dataset[0], survey.names)
+            dropped = unused_columns(scan.checker.checked, "train", trainer.train_dataset[0], scan.input_names)
             report.findings += [finding for finding in dropped if finding not in report.findings]
         report.findings += weight_findings(trainer.model, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
         if args.fp16 and not any(finding.code == "fp16-overflow" for finding in report.findings):
@@ -145,14 +144,14 @@ class _TrainersCollator(ValidatedCollator):
         self._passed = None if self._passed is None else self._passed + len(rows)
         return batch
 
-    def _locate(self, slip: Slip, row: Any) -> tuple[Slip, str, int]:
+    def _locate(self, example: Example, row: Any, place: int) -> Example:
         if self._passed is not None and get_worker_info() is None:
-            return slip, "train", self._passed + slip.place
+            return replace(example, split="train", row=self._passed + place)
         for split, rows in self._splits.items():
             for index in range(0 if is_stream(rows) else len(rows)):
                 if _same_row(row, rows[index]):
-                    return slip, split, index
-        return super()._locate(slip, row)
+                    return replace(example, split=split, row=index)
+        return super()._locate(example, row, place)
 
     def __getstate__(self) -> bytes:
         """A worker that is spawned gets neither the data sets nor the Trainer's own loss, which holds the model."""

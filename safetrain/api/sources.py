@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from safetrain.checks.behaviour.checked_model import CheckedModel
-from safetrain.checks.survey import Collate
+from safetrain.checks.sources.collated import Collate
 from safetrain.findings import refusal, usage_error
 from safetrain.findings.finding import Example
 from safetrain.findings.text import describe_error

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from safetrain.checks.survey import Survey, fingerprints
+from safetrain.checks.sources.collated_scan import CollatedScan
 from safetrain.findings import Example, Finding, Report, SafetrainError
 from safetrain.findings.finding import MAX_EXAMPLES
 
@@ -19,7 +19,7 @@ _MOST_SKIPS = 20
 class UpdateGuard(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.survey: Survey | None = None
+        self.scan: CollatedScan | None = None
         self._batches: list[tuple[Any, Tensor]] = []
         self._skips = 0
         plain = trainer.training_step
@@ -69,11 +69,7 @@ class UpdateGuard(TrainerCallback):
         guilty = [batch for batch, loss in batches if not bool(loss.isfinite().all())] or [
             batch for batch, _ in batches
         ]
-        rows: list[int] = []
-        if self.survey is not None and "train" in self.survey.splits:
-            known = {mark: row for row, mark in reversed(list(enumerate(self.survey.splits["train"].hashes))) if mark}
-            marks = [mark for batch in guilty for mark in fingerprints(self.survey.checker.checked.sheet(batch))]
-            rows = sorted({known[mark] for mark in marks if mark in known})
+        rows = sorted({row for batch in guilty for row in self.scan.training_rows_in(batch)}) if self.scan else []
         examples = tuple(Example("train", row=row, detail="is in that step") for row in rows[:MAX_EXAMPLES])
         located = replace(finding, count=len(rows) or 1, examples=examples)
         self._trainer.model.zero_grad()

@@ -1,10 +1,9 @@
-"""From faults in rows to findings: one for each cause, and a refusal or a skip as `checks.bad_rows` says."""
+"""From violations to findings: one for each cause, and a refusal or a skip as `checks.bad_rows` says."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -32,10 +31,7 @@ def judge(violations: list[Violation], train: Rows, total_rows: int, checks: Che
     skip = ""
     if len(train) and not vanished and (within or share <= _MOST_TO_SUGGEST):
         skip = "checks.bad_rows=skip" if within else f"checks.bad_rows=skip {enough}"
-    by_cause: dict[Cause, list[Violation]] = defaultdict(list)
-    for violation in violations:
-        by_cause[violation.cause].append(violation)
-    findings = [_finding(cause, group, skipping, skip) for cause, group in by_cause.items()]
+    findings = findings_of(violations, skipping, skip)
     if checks.bad_rows == "skip" and vanished:
         message = f"skipping would leave no training row of {listed(vanished)}"
         findings.append(Finding("too-many-bad-rows", "error", message, "correct those rows"))
@@ -51,11 +47,19 @@ def left_out(violations: list[Violation]) -> list[Violation]:
 
 
 def count_rows(violations: list[Violation]) -> int:
-    """A row of a file counts once, however many faults or windows it has."""
-    positions = defaultdict(list)
+    """A row of a file counts once, however many violations or windows it has."""
+    records = defaultdict(list)
+    for each in violations:
+        records[each.split if each.rows is None else id(each.rows.source)].append(each.records)
+    return sum(len(np.unique(np.concatenate(parts))) for parts in records.values())
+
+
+def findings_of(violations: list[Violation], skipping: bool = False, skip: str = "") -> list[Finding]:
+    """Words one finding for each cause. `skip` is the setting that would leave the rows out, unless it is on."""
+    by_cause: dict[Cause, list[Violation]] = defaultdict(list)
     for violation in violations:
-        positions[id(violation.rows.source)].append(violation.rows.places[violation.indices])
-    return sum(len(np.unique(np.concatenate(parts))) for parts in positions.values())
+        by_cause[violation.cause].append(violation)
+    return [_finding(cause, group, skipping, skip) for cause, group in by_cause.items()]
 
 
 def skipped_rows(violations: list[Violation]) -> Iterator[dict[str, Any]]:
@@ -66,12 +70,11 @@ def skipped_rows(violations: list[Violation]) -> Iterator[dict[str, Any]]:
 
 def _finding(cause: Cause, violations: list[Violation], skipping: bool, skip: str) -> Finding:
     count = count_rows(violations)
-    firsts = [
-        violation.explain(nth) for violation in violations for nth in range(min(len(violation.indices), MAX_EXAMPLES))
-    ]
-    files = list(dict.fromkeys(example.file for example in firsts))
-    in_file_order = sorted(firsts, key=lambda example: (files.index(example.file), example.row))
-    examples = tuple(islice(in_file_order, MAX_EXAMPLES))
+    shown = _first_few(violations)
+    firsts = [each.explain(nth) for each in shown for nth in range(min(len(each.indices), MAX_EXAMPLES))]
+    files = list(dict.fromkeys(example.file or example.split for example in firsts))
+    by_row = {(files.index(each.file or each.split), each.row or 0): each for each in reversed(firsts)}
+    examples = tuple(by_row[place] for place in sorted(by_row)[:MAX_EXAMPLES])
     message, severity, remedies = cause.headline(count), cause.severity, [cause.setting, cause.advice]
     if severity == "error" and skipping:
         message, severity = f"{message}, and {'is' if count == 1 else 'are'} skipped", "warning"
@@ -80,13 +83,17 @@ def _finding(cause: Cause, violations: list[Violation], skipping: bool, skip: st
     return Finding(cause.code, severity, message, ", or ".join(filter(None, remedies)), cause.why, count, (), examples)
 
 
+def _first_few(violations: list[Violation]) -> list[Violation]:
+    """The scan reports a violation for each batch, and the first few of each split have all the examples needed."""
+    by_split = defaultdict(list)
+    for violation in violations:
+        by_split[violation.split].append(violation)
+    return [each for own in by_split.values() for each in sorted(own, key=lambda each: each.indices[0])[:MAX_EXAMPLES]]
+
+
 def _vanished_classes(errors: list[Violation], train: Rows) -> list[str]:
     lost: set[str] = set()
-    for violation in errors:
-        if (
-            violation.rows.split == "train"
-            and has_classes(violation.rows)
-            and violation.cause.code != "label-out-of-range"
-        ):
-            lost.update(violation.rows.column("label").take(violation.indices).drop_null().unique().to_pylist())
+    for each in errors:
+        if each.rows and each.split == "train" and has_classes(each.rows) and each.cause.code != "label-out-of-range":
+            lost.update(each.rows.column("label").take(each.indices).drop_null().unique().to_pylist())
     return sorted(lost - set(train.column("label").unique().to_pylist())) if lost else []

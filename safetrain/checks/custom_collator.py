@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from safetrain.checks.behaviour.batch_checker import BatchChecker
 from safetrain.checks.behaviour.checked_model import CheckedModel
-from safetrain.checks.behaviour.failures import Tally
-from safetrain.checks.survey import Survey, examine
-from safetrain.checks.verdict import row_findings
+from safetrain.checks.collator import findings_in_batch
+from safetrain.checks.sources.collated import collate_and_check
+from safetrain.checks.sources.collated_scan import CollatedScan
 from safetrain.data.rows import Ints, Rows
 from safetrain.findings import Finding, SafetrainError, refusal
 from safetrain.models.randomness import random_state_kept, seed_everything
 from safetrain.tasks.core.base import Task
 from safetrain.tasks.core.batch import Batch
+
+# The scan of the encoded rows has looked for these already.
+_FOUND_IN_THE_ROWS = ("split-leak", "suspicious-labels", "tokenizer-larger-than-model")
 
 
 class CustomCollator:
@@ -26,42 +29,41 @@ class CustomCollator:
         self._collate, self._task = collate, task
         self._checker = BatchChecker(CheckedModel(model, tokenizer=task.spec.tokenizer))
 
-    def survey(self, splits: Mapping[str, Rows], batch_size: int) -> list[Finding]:
-        """Afterwards the model is let go of."""
-        survey, checked = Survey(self._checker), self._checker.checked
+    def scan(self, splits: Mapping[str, Rows], batch_size: int) -> list[Finding]:
+        """Checks the batches of every split, and then lets go of the model."""
+        scan = CollatedScan(self._checker)
         with random_state_kept():
             seed_everything(0)
             for split, rows in splits.items():
                 starts = range(0, len(rows), batch_size)
                 groups = (self._examples(rows, np.arange(at, min(at + batch_size, len(rows))), ()) for at in starts)
-                survey.take(split, groups, self._collate)
-            found = row_findings(checked, survey.tally) + survey.findings()
-        checked.model = None
-        checked.forget_weights()
-        # The rows themselves have been looked at for these already.
-        return [_located(each, splits) for each in found if each.code not in ("split-leak", "suspicious-labels")]
+                scan.read(split, groups, self._collate)
+            found = scan.findings()
+        self._checker.checked.model = None
+        self._checker.checked.forget_weights()
+        return [
+            _located(each, splits) for each in found if each.severity == "error" or each.code not in _FOUND_IN_THE_ROWS
+        ]
 
     def __call__(self, rows: Rows, indices: Ints, seed: Sequence[int]) -> Batch:
         with random_state_kept(gpus=False):
             seed_everything(*seed, int(indices[0]))
-            batch, sheet, slips = examine(self._checker, self._examples(rows, indices, seed), self._collate)
-        tally, allowed = Tally(), self._task.config.checks.allow
-        for slip in slips:
-            if slip.cause.severity == "error" and slip.cause.code not in allowed:
-                tally.add(slip, rows.split, int(indices[slip.place]))
-        if found := row_findings(self._checker.checked, tally):
-            raise SafetrainError.of(*(_located(each, {rows.split: rows}) for each in found))
-        assert sheet is not None
+            examples = self._examples(rows, indices, seed)
+            collated, batch, violations = collate_and_check(self._checker, examples, self._collate)
+        allowed = self._task.config.checks.allow
+        errors = [each for each in violations if each.cause.severity == "error" and each.cause.code not in allowed]
+        if errors:
+            raise SafetrainError.of(*findings_in_batch(errors, rows, indices))
+        assert batch is not None
         if (
-            not isinstance(batch, Mapping)
-            or not all(isinstance(batch[name], Tensor) and sheet.has_rows(name) for name in batch)
-            or ("labels" not in batch and self._task.labelled)
+            not isinstance(collated, Mapping)
+            or not all(isinstance(collated[name], Tensor) and batch.has_rows(name) for name in collated)
+            or ("labels" not in collated and self._task.labelled)
         ):
             fix = "return a dict of tensors, labels among them, each with a first dimension of the number of rows"
             raise refusal("task-mismatch", "the collator's batch cannot be dealt to ranks by row", fix)
-        return self._task.batch_of(
-            {name: batch[name].numpy() for name in batch}, self._task.lengths(rows)[indices, 0], rows, indices
-        )
+        arrays = {name: collated[name].numpy() for name in collated}
+        return self._task.batch_of(arrays, self._task.lengths(rows)[indices, 0], rows, indices)
 
     def _examples(self, rows: Rows, indices: Ints, seed: Sequence[int]) -> list[dict[str, Any]]:
         examples = [self._task.example(rows, int(index), seed) for index in indices]

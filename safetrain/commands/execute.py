@@ -5,10 +5,9 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from safetrain.checks.bad_rows import count_rows
-from safetrain.commands.global_state import libraries_restored, quieten_libraries
+from safetrain.commands.global_state import process_restored, quieten_libraries
 from safetrain.commands.predictions import kept_columns, output_path, predictions, write_predictions
 from safetrain.commands.preflight.stages import claim_folder, dry_run, prepare_data, run_preflight, verified_strategy
 from safetrain.commands.reporting.progress import counting_rows
@@ -18,8 +17,8 @@ from safetrain.config.schema import Config
 from safetrain.distributed.outcome import STOPPED
 from safetrain.findings import Report, SafetrainError
 from safetrain.findings.text import counted, format_metrics
-from safetrain.models.randomness import random_state_kept
 from safetrain.training.evaluation import evaluate, infer, rows_to_score
+from safetrain.training.fast_paths.registries import sdpa_wrapped
 
 
 def execute(command: str, config: Config, argv: Sequence[str], started: float) -> int:
@@ -33,23 +32,18 @@ def execute(command: str, config: Config, argv: Sequence[str], started: float) -
 
 
 def execute_for_report(command: str, config: Config, argv: Sequence[str]) -> Report:
-    """For a caller that lives on: its logging, random generators and torch settings are put back."""
-    session, deterministic = (
-        Session(command, config, argv, time.monotonic()),
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    with libraries_restored(), random_state_kept():
-        try:
-            _execute(session)
-        finally:
-            torch.use_deterministic_algorithms(deterministic)
+    """For a caller that lives on, and finds its process as it left it."""
+    with process_restored():
+        session = Session(command, config, argv, time.monotonic())
+        _execute(session)
     return session.report
 
 
 def _execute(session: Session) -> int:
     quieten_libraries(show_downloads=session.world.is_main and session.terminal.out.is_interactive)
     commands = {"prepare": prepare, "check": check, "train": train, "eval": assess, "predict": predict}
-    return session.execute(commands[session.command])
+    with sdpa_wrapped():
+        return session.execute(commands[session.command])
 
 
 def prepare(session: Session) -> None:

@@ -1,17 +1,21 @@
-"""Keeping other libraries' chatter off the terminal. What matters in it is said as findings."""
+"""What a command changes in its process, and putting it back for a caller that lives on."""
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 import transformers
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from safetrain.models.randomness import random_state_kept
+
 
 def quieten_libraries(show_downloads: bool) -> None:
-    """TRANSFORMERS_VERBOSITY, if set, is left in charge."""
+    """What matters in their warnings is said as findings. TRANSFORMERS_VERBOSITY, if set, is left in charge."""
     if "TRANSFORMERS_VERBOSITY" in os.environ:
         return
     transformers.logging.set_verbosity_error()
@@ -29,7 +33,28 @@ def quieten_libraries(show_downloads: bool) -> None:
 
 
 @contextmanager
-def libraries_restored() -> Iterator[None]:
+def process_restored() -> Iterator[None]:
+    environment = dict(os.environ)
+    path = list(sys.path)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    linear = torch.nn.functional.linear  # ZeRO-3 replaces it.
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    try:
+        with _logging_restored(), random_state_kept():
+            yield
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
+        sys.path[:] = path
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.nn.functional.linear = linear
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+
+
+@contextmanager
+def _logging_restored() -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in ("transformers", "huggingface_hub", "accelerate", "DeepSpeed")]
     before = [(each.level, each.disabled) for each in loggers]
     bars, no_downloads = transformers.logging.is_progress_bar_enabled(), are_progress_bars_disabled()

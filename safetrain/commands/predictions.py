@@ -42,10 +42,10 @@ def predictions(prepared: Prepared, outputs: Outputs, kept: Mapping[str, str]) -
     rows = prepared.main
     answered = by_record(rows, outputs)
     reasons: dict[int, str] = {}
-    for fault in prepared.left_out:
-        for nth, index in enumerate(fault.indices):
-            detail = fault.explain(nth).detail or fault.cause.one
-            reasons.setdefault(int(fault.rows.places[index]), f"{fault.cause.code}: {detail}")
+    for violation in prepared.left_out:
+        for nth, record in enumerate(violation.records.tolist()):
+            detail = violation.explain(nth).detail or violation.cause.one
+            reasons.setdefault(record, f"{violation.cause.code}: {detail}")
     for chunk in rows.source.read():
         carried = {name: chunk.cells(column) for name, column in kept.items()}
         for nth, row in enumerate(chunk.rows):

@@ -146,7 +146,7 @@ class DataConfig(Section):
     sheet: Text | None = None
     """A spreadsheet's sheet, by name or position from 0."""
     encoding: Text | None = None
-    """By default UTF-8, UTF-16, or Windows-1252 where the text is clearly Western."""
+    """By default UTF-8. For a file that is not, it is guessed, and the guess is told."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark of `regression` labels that are written as text."""
     source_lang: Text | None = None

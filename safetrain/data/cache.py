@@ -37,7 +37,7 @@ class Cache:
             pass
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
+            with FileLock(path.with_suffix(".lock"), fallback_to_soft=False):
                 try:
                     return _read(path)
                 except (OSError, pa.ArrowInvalid):
@@ -45,7 +45,7 @@ class Cache:
         except OSError as error:
             message = f"the cache in {self.folder} cannot be written: {error.strerror or error}"
             raise usage_error(
-                message, "set data.cache_dir to a folder that you can write to and that has room"
+                message, "set data.cache_dir to a folder that you can write to, with room and file locks"
             ) from error
 
 

@@ -1,7 +1,8 @@
-"""A cause of trouble that sits in particular rows."""
+"""Rows that break a rule, and why that matters."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,12 +10,15 @@ from safetrain.data.rows import Ints, Mask, Rows
 from safetrain.findings import Example, Severity
 from safetrain.findings.text import counted
 
+if TYPE_CHECKING:
+    from safetrain.checks.rules.ranges import Rule
+
 
 @dataclass(frozen=True)
 class Cause:
-    """Faults with an equal cause become one finding, whatever their splits.
+    """Violations with an equal cause become one finding, whatever their splits.
 
-    `one` and `many` finish a headline that starts with the count. `setting` is a setting that is sure to work, and
+    `one` and `many` finish a headline that starts with the count. `setting` is a change that is sure to work, and
     `advice` says how to correct the data.
     """
 
@@ -32,25 +36,63 @@ class Cause:
 
 @dataclass(frozen=True)
 class Violation:
-    """`explain` takes an index into `indices`. An error's rows are never trained on; `drops` says so for the rest."""
+    """Some rows with one cause. `explain(n)` describes the row `indices[n]`.
+
+    The indices count within a batch at first, and within a split once the violation has been located.
+    """
 
     cause: Cause
-    rows: Rows
     indices: Ints
     explain: Callable[[int], Example]
+    split: str | None = None
+    # The split itself, where safetrain has read it from files.
+    rows: Rows | None = None
+    # The rows of an error are never trained on. This says so for those of a warning or a note.
     drops: bool = False
+    rule: "Rule | None" = None
+    # The largest value or length that breaks the rule.
+    extreme: int = 0
+    # False if the rows may only have shared a batch with the one that is to blame.
+    is_certain: bool = True
+
+    @classmethod
+    def in_rows(cls, cause: Cause, rows: Rows, indices: Ints, explain: Callable[[int], Example]) -> "Violation":
+        return cls(cause, indices, explain, rows.split, rows)
+
+    @classmethod
+    def in_batch(cls, cause: Cause, places: list[int], example: Example, is_certain: bool = True) -> "Violation":
+        return cls(cause, np.array(places), lambda _: example, is_certain=is_certain)
 
     @property
     def removes_rows(self) -> bool:
         return self.drops or self.cause.severity == "error"
 
+    @property
+    def records(self) -> Ints:
+        """Numbers the user's own records. One of those may have become several encoded rows."""
+        return self.indices if self.rows is None else self.rows.places[self.indices]
+
+    def located(self, split: str, indices: Ints, locate: Callable[[int, Example], Example]) -> "Violation":
+        """Gives the rows their `indices` in a split. `locate` adds to an example where such a row came from."""
+        return replace(
+            self, split=split, indices=indices, explain=lambda nth: locate(int(indices[nth]), self.explain(nth))
+        )
+
+    def row_by_row(self, locate: Callable[[int, Example], Example]) -> Iterator["Violation"]:
+        """Like `located`, where each row of a batch has to be looked for by itself."""
+        for nth, place in enumerate(self.indices.tolist()):
+            example = locate(place, self.explain(nth))
+            single = Violation.in_batch(self.cause, [example.row or 0], example)
+            yield replace(single, split=example.split, rule=self.rule, extreme=self.extreme)
+
 
 def violations_at(
     cause: Cause, rows: Rows, mask: Mask, explain: Callable[[int], Example], drops: bool = False
 ) -> list[Violation]:
-    """A fault if the mask holds any row. Here `explain` takes an index into `rows`."""
+    """Returns a violation if the mask holds any row. Here `explain` takes an index into `rows`."""
     indices = np.flatnonzero(mask)
-    return [Violation(cause, rows, indices, lambda nth: explain(int(indices[nth])), drops)] if len(indices) else []
+    violation = Violation.in_rows(cause, rows, indices, lambda nth: explain(int(indices[nth])))
+    return [replace(violation, drops=drops)] if len(indices) else []
 
 
 def without(rows: Rows, violations: list[Violation]) -> Rows:

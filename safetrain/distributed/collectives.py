@@ -3,6 +3,8 @@
 import torch.distributed as dist
 from torch import Tensor
 
+from safetrain import library_internals
+
 
 def read(values: Tensor) -> list[float]:
     """Copies numbers to the host.
@@ -16,5 +18,4 @@ def read(values: Tensor) -> list[float]:
 def collectives_started() -> int:
     """Counts the collectives that this rank has started. The rank that the others wait for has started the fewest."""
     group = dist.group.WORLD
-    # torch has no public name for this count.
-    return 0 if group is None else int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return 0 if group is None else library_internals.collectives_started(group)

@@ -31,7 +31,7 @@ class World:
 
     @classmethod
     def from_environment(cls) -> "World":
-        """Under `srun` it first sets torch's variables, which torch, accelerate and DeepSpeed read too."""
+        """Under `srun` it first sets torch's variables, which torch and DeepSpeed read too."""
         if "RANK" not in os.environ and slurm.is_one_of_several_tasks(os.environ):
             os.environ.update(slurm.torch_variables(os.environ) | {_SLURM_TASK: "1"})
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from safetrain.library_internals import uncompiled
+
 # Takes a model and a batch, and gives the loss or an output that holds it.
 Forward = Callable[[Any, Any], Any]
 
@@ -44,7 +46,7 @@ def bare(model: Any) -> Any:
         children = dict(model.named_children())
         if len(children) == 1 and not any(True for _ in model.parameters(recurse=False)):
             [(name, inner)] = children.items()
-            if name in ("module", "_orig_mod"):
+            if name == "module" or uncompiled(model) is not None:
                 model = inner
                 continue
         return model.get_base_model() if hasattr(type(model), "get_base_model") else model

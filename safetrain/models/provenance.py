@@ -5,15 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from torch import nn
 from transformers.utils import cached_file
 
 from safetrain.models.hub import HfModel
-
-
-def was_loaded(parameter: nn.Parameter) -> bool:
-    # from_pretrained marks each weight that it filled, so as to initialise the others. Nothing public records this.
-    return bool(getattr(parameter, "_is_hf_initialized", False))
 
 
 def saved_config(model: HfModel) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import transformers
 
 from safetrain.config.schema import ModelConfig
 from safetrain.findings import Finding, refusal
+from safetrain.library_internals import set_attention_implementation
 from safetrain.models.custom_code import custom_model_class
 from safetrain.models.hub import (
     HfConfig,
@@ -123,7 +124,7 @@ class ModelSpec:
     def construct(self, head: Head, config: HfConfig, **arguments: Any) -> Any:
         """A model with random weights."""
         if self.custom_class is not None:
-            config._attn_implementation = arguments.get("attn_implementation")  # As the Auto classes set it.
+            set_attention_implementation(config, arguments.get("attn_implementation"))
             return self.custom_class(config).float()
         arguments = {"dtype": torch.float32, "trust_remote_code": self.settings.trust_remote_code, **arguments}
         return getattr(transformers, head.auto_class).from_config(config, **arguments)

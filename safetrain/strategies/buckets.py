@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from safetrain.library_internals import zero_all_
+
 
 class BucketGradients:
     """Makes every micro-batch accumulate straight into the buckets that DDP all-reduces.
@@ -57,7 +59,7 @@ class BucketGradients:
         return True
 
     def zero(self) -> None:
-        torch._foreach_zero_(list(self._views.values()))
+        zero_all_(list(self._views.values()))
 
     def close(self) -> None:
         for hook in self._hooks:

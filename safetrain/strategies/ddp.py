@@ -4,11 +4,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from safetrain.config.schema import Config
 from safetrain.models.hub import HfModel
 from safetrain.models.memory import release_memory
-from safetrain.strategies.accelerator import new_accelerator
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Terms, Totals, share_of_loss
 from safetrain.strategies.buckets import BucketGradients
 from safetrain.strategies.embeddings import average_gradient, untied_embeddings
@@ -41,30 +41,42 @@ class Ddp(NativeStrategy):
         super().__init__(model, make_optimizer, hardware, config)
         model.to(hardware.device)
         # On GPUs it is cheaper to send a whole embedding matrix than to wait for the device to list its touched rows.
-        self._embeddings = untied_embeddings(model) if hardware.world.size > 1 and hardware.device.type == "cpu" else []
+        between_cpus = hardware.world.size > 1 and hardware.device.type == "cpu"
+        self._embeddings = untied_embeddings(model) if between_cpus else []
         self._wrap()
         self.optimizer = make_optimizer(model.parameters())
 
     def _wrap(self) -> None:
-        for table in self._embeddings:
-            table.requires_grad_(False)  # DDP leaves out what is frozen when it is built.
+        self._wrapped: nn.Module = _ModelWithLoss(self.model)
+        self._buckets: BucketGradients | None = None
+        if self.hardware.world.size == 1:
+            return
+        for embedding in self._embeddings:
+            embedding.requires_grad_(False)  # DDP leaves out what is frozen when it is built.
         self._reduced = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._buckets = BucketGradients(self._reduced) if self.hardware.world.size > 1 else None
-        self._accelerator = new_accelerator(self.hardware)
-        self._wrapped = self._accelerator.prepare_model(_ModelWithLoss(self.model))
-        if self._buckets:
-            self._buckets.adopt_views()
-        for table in self._embeddings:
-            table.requires_grad_(True)
+        self._buckets = BucketGradients(self._reduced)
+        self._wrapped = DistributedDataParallel(
+            self._wrapped,
+            device_ids=[self.hardware.device] if self.hardware.device.type == "cuda" else None,
+            # Which parameters a step uses can change from step to step, as with LayerDrop or routed experts.
+            find_unused_parameters=True,
+            # Each rank keeps the statistics of its own batches, until it scores.
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+        )
+        self._buckets.adopt_views()
+        for embedding in self._embeddings:
+            embedding.requires_grad_(True)
 
     def _unwrap(self) -> None:
         if self._buckets:
             self._buckets.close()
-        del self._wrapped, self._accelerator
+        del self._wrapped
 
     def accumulate(self, compute: ComputeTerms, batch: Batch, totals: Totals, last: bool) -> Tensor:
-        with nullcontext() if last else self._accelerator.no_sync(self._wrapped):
-            loss: Tensor = self._wrapped(lambda model: share_of_loss(self._terms(model, compute, batch), totals))
+        wrapped = self._wrapped
+        with wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) and not last else nullcontext():
+            loss: Tensor = wrapped(lambda model: share_of_loss(self._terms(model, compute, batch), totals))
             with self._buckets.reducing(loss) if self._buckets and last else nullcontext():
                 self._backward(loss)
         if last:
@@ -76,8 +88,8 @@ class Ddp(NativeStrategy):
             return compute(model, self.placed(batch))
 
     def _reduce_embeddings(self) -> None:
-        for table in self._embeddings:
-            average_gradient(table)
+        for embedding in self._embeddings:
+            average_gradient(embedding)
 
     def abandon_step(self) -> None:
         if self._buckets and not self._buckets.finish_reduction():

@@ -14,16 +14,16 @@ def untied_embeddings(model: nn.Module) -> list[nn.Parameter]:
     return [each for each in weights if isinstance(each, nn.Parameter) and each.requires_grad and uses[each] == 1]
 
 
-def average_gradient(table: nn.Parameter) -> None:
+def average_gradient(embedding: nn.Parameter) -> None:
     """As DDP would: the mean over ranks, and no gradient where no rank has one."""
-    marks = torch.zeros(len(table) + 1, dtype=torch.uint8)
-    if table.grad is not None:
-        marks[:-1], marks[-1] = (table.grad.amax(dim=1) != 0) | (table.grad.amin(dim=1) != 0), 1
+    marks = torch.zeros(len(embedding) + 1, dtype=torch.uint8)
+    if embedding.grad is not None:
+        marks[:-1], marks[-1] = (embedding.grad.amax(dim=1) != 0) | (embedding.grad.amin(dim=1) != 0), 1
     dist.all_reduce(marks, dist.ReduceOp.MAX)
     if not marks[-1]:
         return
-    if table.grad is None:
-        table.grad = torch.zeros_like(table)
+    if embedding.grad is None:
+        embedding.grad = torch.zeros_like(embedding)
     places = marks[:-1].nonzero()[:, 0]
-    dist.all_reduce(rows := table.grad[places] / dist.get_world_size())
-    table.grad[places] = rows
+    dist.all_reduce(rows := embedding.grad[places] / dist.get_world_size())
+    embedding.grad[places] = rows

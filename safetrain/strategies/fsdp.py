@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from safetrain.config.schema import Config
+from safetrain.library_internals import base_of_view
 from safetrain.models.hub import HfModel
 from safetrain.models.layers import stacked_layers
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Totals, share_of_loss
@@ -82,7 +83,8 @@ def _without_views(output: Any) -> Any:
     """FSDP hangs its backward hook on a layer's output, and an in-place operation on a view would drop it."""
     if type(output) is tuple:
         return tuple(map(_without_views, output))
-    return output.clone() if isinstance(output, Tensor) and output.requires_grad and output._is_view() else output
+    is_view = isinstance(output, Tensor) and output.requires_grad and base_of_view(output) is not None
+    return output.clone() if is_view else output
 
 
 def _own_layers(model: nn.Module) -> list[nn.Module]:

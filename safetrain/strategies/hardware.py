@@ -33,7 +33,7 @@ class Hardware:
 
     @property
     def device_index(self) -> int:
-        """What accelerate and DeepSpeed expect in LOCAL_RANK."""
+        """What DeepSpeed expects in LOCAL_RANK."""
         return self.device.index if self.device.type == "cuda" else self.world.local_rank
 
     @property

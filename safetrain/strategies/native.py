@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from safetrain.config.schema import Config
+from safetrain.library_internals import multiply_all_
 from safetrain.models.hub import HfModel
 from safetrain.strategies.base import MakeOptimizer, Strategy, set_lr
 from safetrain.strategies.hardware import Hardware
@@ -63,4 +64,4 @@ def _clip(gradients: list[Tensor], norm: float, limit: float, scale: float) -> N
     """A limit of 0 is none. The gradients are also divided by the loss `scale`."""
     factor = min((limit or math.inf) / (norm + 1e-6), 1.0) / scale
     if gradients and factor != 1:
-        torch._foreach_mul_(gradients, factor)  # One kernel for all, as torch's own clipping does.
+        multiply_all_(gradients, factor)

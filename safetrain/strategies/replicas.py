@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from safetrain.library_internals import fix_replica
+from safetrain.models.calling import tensors_of
 
 _STOCK: dict[str, Any] = {name: getattr(nn.DataParallel, name) for name in ("replicate", "scatter", "parallel_apply")}
 _CLASS_LOSSES = (F.cross_entropy, F.nll_loss)
@@ -22,21 +23,8 @@ def replicate(module: nn.Module, devices: Sequence[int | torch.device]) -> list[
     replicas = nn.parallel.replicate(module, devices, detach=not torch.is_grad_enabled())
     for replica in replicas:
         for original, copy in zip(module.modules(), replica.modules(), strict=True):
-            _fix_replica(original, copy)
+            fix_replica(original, copy)
     return replicas
-
-
-def _fix_replica(original: nn.Module, copy: nn.Module) -> None:
-    # torch hides a replica's weights in `_former_parameters`, and offers no public way to get at them.
-    state = vars(copy)
-    state["_parameters"] = {name: state["_former_parameters"].get(name) for name in original._parameters}
-    for name, value in list(state.items()):
-        if isinstance(value, MethodType) and value.__self__ is original:
-            # accelerate's mixed precision binds a forward to the original, which every replica would then run.
-            state[name] = MethodType(value.__func__, copy)
-        elif name.startswith("_forward_") and isinstance(value, dict):
-            # transformers adds its hooks for hidden states on first use; in a shared dict they would pile up.
-            state[name] = value.copy()
 
 
 def _replicate(self: Any, module: nn.Module, device_ids: Sequence[int | torch.device]) -> list[nn.Module]:
@@ -46,7 +34,7 @@ def _replicate(self: Any, module: nn.Module, device_ids: Sequence[int | torch.de
 def _scatter(self: Any, inputs: Any, kwargs: Any, device_ids: Sequence[int | torch.device]) -> Any:
     """With fewer rows than devices, torch gives the spare replicas the flags and none of the tensors."""
     inputs, kwargs = _STOCK["scatter"](self, inputs, kwargs, device_ids)
-    fed = sum(any(isinstance(leaf, Tensor) for leaf in tree_leaves(part)) for part in zip(inputs, kwargs, strict=True))
+    fed = sum(bool(tensors_of(part)) for part in zip(inputs, kwargs, strict=True))
     return inputs[: fed or None], kwargs[: fed or None]
 
 

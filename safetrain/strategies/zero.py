@@ -14,6 +14,7 @@ from torch import Tensor
 from safetrain.config.schema import Config
 from safetrain.findings import Finding, refusal, usage_error
 from safetrain.findings.text import describe_error
+from safetrain.library_internals import link_zero_optimizer_state, run_deepspeed_on_the_default_group
 from safetrain.models.hub import HfModel
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Strategy, Totals, set_lr, share_of_loss
 from safetrain.strategies.hardware import Hardware
@@ -42,8 +43,7 @@ class Zero(Strategy):
         self._deepspeed = deepspeed = _deepspeed(hardware)
         settings = engine_config(config, hardware)
         deepspeed.init_distributed(str(dist.get_backend()), auto_mpi_discovery=False, verbose=False)
-        # DeepSpeed would clone the group, with torch's default time-out and out of the watchdog's sight.
-        deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+        run_deepspeed_on_the_default_group(deepspeed)
         # Before any weight is sharded, while its shape still says whether it decays.
         self.optimizer = make_optimizer(model.parameters())
         # DeepSpeed takes its fp32 copy from the rounded weights, so the true ones are kept to put back.
@@ -145,10 +145,8 @@ class Zero(Strategy):
             flat["step"].fill_(steps)
 
     def _link_optimizer_state(self) -> None:
-        """Stages 1 and 2 tie each weight to its state once, when only the first group of weights has any."""
-        if hasattr(sharded := self._engine.optimizer, "_hp_optimizer_states_linked") and self.optimizer.state:
-            sharded._hp_optimizer_states_linked = False
-            sharded._lazy_init_hp_params_optimizer_state()
+        if self.optimizer.state:
+            link_zero_optimizer_state(self._engine.optimizer)
 
     def _set(self, parameter: Tensor, whole: Tensor, key: str | None = None) -> None:
         """A weight's fp32 copy, or one of its states in the optimizer."""

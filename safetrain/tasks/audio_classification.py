@@ -53,12 +53,12 @@ class AudioClassification(MediaClassification):
                 return True
             return prober.run({name: torch.from_numpy(each)[None] for name, each in features.items()}).error is not None
 
-        prober.model.train(training)
+        prober.copy.model.train(training)
         try:
             most = _PROBED_SECONDS * self._rate
             return 1 if self._is_fixed or fails(most) else largest(fails, 0, most, []) + 1
         finally:
-            prober.model.eval()
+            prober.copy.model.eval()
 
     def measure(self, file: File) -> int:
         samples, rate = _read(file)

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from safetrain.checks.behaviour.failures import rows_that_fail
+from safetrain.checks.behaviour.named_batch import NamedBatch
 from safetrain.checks.behaviour.trainable import unused_parameters
+from safetrain.checks.collator import findings_in_batch
 from safetrain.findings import Finding, SafetrainError
-from safetrain.findings.finding import MAX_EXAMPLES
 from safetrain.models.probing.prober import Prober
 from safetrain.models.probing.watch import OverrunError
 from safetrain.strategies.base import Strategy, batch_norms
@@ -22,17 +24,11 @@ def rehearse_without_weights(job: Job, prober: Prober) -> None:
     """
     for step in dict.fromkeys([1, job.largest_step]):
         batch = job.step_batches(step)[0]
-        if not isinstance(error := prober.run(job.task.model_inputs(batch)).error, OverrunError):
-            continue
-        alone = [
-            int(index)
-            for nth, index in enumerate(batch.indices)
-            if isinstance(prober.run(job.task.model_inputs(batch.part(np.array([nth])))).error, OverrunError)
-        ]
-        examples = tuple(job.splits["train"].example(index) for index in sorted(alone)[:MAX_EXAMPLES])
-        message = f"in step {step}, {error}"
-        fix = "correct the rows; the model computes this index from them"
-        raise SafetrainError.of(Finding("index-out-of-range", "error", message, fix, "", len(alone), (), examples))
+        inputs = NamedBatch(job.task.model_inputs(batch), ())
+        result = prober.run(inputs.collated, inputs.positions)
+        if isinstance(result.error, OverrunError) and len(batch.indices):
+            violations = rows_that_fail(prober.copy, inputs, result)
+            raise SafetrainError.of(*findings_in_batch(violations, job.splits["train"], batch.indices))
 
 
 def rehearse(job: Job, strategy: Strategy) -> list[Finding]:

@@ -27,12 +27,12 @@ def test_the_range_rule_finds_the_rows_that_a_loop_finds(table, column):
     cells = Ragged(np.array([v for row in table for v in row], np.int64), np.cumsum([0, *map(len, table)]))
     allowed = {0, 4, -100} if column == "labels" else {0, 4}
 
-    breaches = [
+    violations = [
         InTable(column, Bound(5), below, column, -100 if column == "labels" else None).apply({column: cells})
         for below in (False, True)
     ]
 
-    found = {int(row) for breach in breaches if breach for row in breach.rows}
+    found = {int(row) for each in violations if each for row in each.indices}
     assert found == {i for i, row in enumerate(table) if set(row) - allowed}
 
 

@@ -7,6 +7,7 @@ import pytest
 from safetrain.config.schema import DataConfig
 from safetrain.data.locating.locate import locate, locate_for
 from safetrain.data.readers.formats import open_source
+from safetrain.data.readers.options import ReadingOptions
 from safetrain.findings import SafetrainError
 from tests.support import rows
 
@@ -114,4 +115,4 @@ def test_tables_with_other_columns_are_not_joined():
     data = DataConfig(path="set")
 
     with pytest.raises(SafetrainError, match=r"2.csv has other columns"):
-        open_source(locate(data)["train"], data)
+        open_source(locate(data)["train"], ReadingOptions())

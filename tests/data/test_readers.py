@@ -12,10 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from safetrain.config.schema import DataConfig
 from safetrain.data.locating.locate import Location
 from safetrain.data.readers.formats import open_source
+from safetrain.data.readers.options import ReadingOptions
 from safetrain.findings import SafetrainError
 
 TEXTS = ["NA", "None", "007", 'say "hi", then go', "two\nlines", "café €5"]
@@ -28,7 +30,7 @@ def read(content, name="rows.csv", **reading):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     records = []
-    for chunk in open_source(Location(path), DataConfig(path=name, **reading)).read():
+    for chunk in open_source(Location(path), ReadingOptions.of(DataConfig(path=name, **reading))).read():
         columns = {n: cells if isinstance(cells, list) else cells.to_pylist() for n, cells in chunk.columns.items()}
         for i, row in enumerate(chunk.rows):
             assert row == len(records)
@@ -125,7 +127,7 @@ def test_a_title_above_a_clear_header_is_passed_over(top):
 def test_western_text_is_read_as_windows_1252_with_a_warning():
     Path("a.csv").write_bytes("text,label\na,x\nthe café\u2019s €5,y\n".encode("cp1252"))
 
-    [note] = open_source(Location(Path("a.csv")), DataConfig(path="a.csv")).notes
+    [note] = open_source(Location(Path("a.csv")), ReadingOptions()).notes
 
     assert read(None, "a.csv")[1] == (3, {"text": "the café\u2019s €5", "label": "y"})
     assert (note.severity, note.examples[0].line, note.fix.split()[0]) == ("warning", 3, "data.encoding=cp1252")
@@ -237,12 +239,6 @@ def test_bad_records_keep_their_lines():
 @pytest.mark.parametrize(
     ("content", "line", "fix", "setting"),
     [
-        (
-            'text,label\na,x\n"отличный фильм",y\n'.encode("cp1251"),
-            3,
-            "data.encoding=",
-            {"encoding": "cp1251"},
-        ),
         ('text,label\n"a,b",x\n"b,y\nc,x\n', 3, "data.quote=none", None),
         ('text;label\n"a;x\nb";y\n', 2, "data.quote=none", {"quote": "none"}),
         ("Export\n" + "a b.,x\nc d.,y\n" * 4, 1, "data.skip_lines=1", {"skip_lines": 1}),
@@ -309,3 +305,45 @@ def test_real_files_have_their_published_row_counts(real_data, name, count, last
 
     assert (len(records), records[-1][0]) == (count, last_line)
     assert all(isinstance(cells, dict) for _, cells in records)
+
+
+SENTENCES = {
+    "cp1252": [
+        "Größe und Qualität sind prima",
+        "Très déçu, le colis n\u2019est pas arrivé",
+        "¿Dónde está mi envío? ½ año",
+    ],
+    "cp1250": ["Zboží přišlo včas, děkuji", "Příliš dlouhá doba doručení", "Všechno je v pořádku, můžu doporučit"],
+    "cp1251": ["отличный фильм, всем советую", "доставка задержалась на неделю", "качество могло быть лучше"],
+    "gbk": ["这个商品质量很好我很满意", "快递太慢了等了一个星期", "客服态度不错下次还会再来"],
+    "shift_jis": ["とても良い商品でした", "配達が遅れて困りました", "また利用したいと思います"],
+}
+
+
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_a_legacy_encoding_is_guessed_and_told(encoding):
+    table = [{"text": "plain", "label": "x"}] * 3 + [{"text": text, "label": "y"} for text in SENTENCES[encoding] * 4]
+
+    records = read(written(table).encode(encoding), "a.csv")
+
+    assert [cells for _, cells in records] == table
+    [note] = open_source(Location(Path("a.csv")), ReadingOptions()).notes
+    assert (note.code, note.examples[0].line) == ("reading-assumed", 5)
+
+
+def test_utf8_is_never_second_guessed():
+    table = [{"text": text, "label": "x"} for text in ("<meta charset=iso-8859-1> +AGE- ~{", "café")]
+
+    assert [cells for _, cells in read(written(table))] == table
+
+
+@pytest.mark.parametrize("compression", ["gz", "bz2", "xz", "zst"])
+def test_compression_goes_by_the_first_bytes_and_damage_is_named(compression):
+    with xopen(f"a.{compression}", "wb", threads=0) as file:
+        file.write(written(TABLE * 50).encode())
+    packed = Path(f"a.{compression}").read_bytes()
+
+    assert read(packed, "rows.csv") == read(written(TABLE * 50), f"rows.csv.{compression}")
+    for damaged in (packed[:-20], packed[:30] + bytes(40) + packed[70:]):
+        with pytest.raises(SafetrainError, match="unreadable-data"):
+            read(damaged, "rows.csv")

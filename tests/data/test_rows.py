@@ -15,13 +15,14 @@ from safetrain.data.holdout import hold_out
 from safetrain.data.load import load
 from safetrain.data.locating.locate import Location
 from safetrain.data.readers.formats import open_source
+from safetrain.data.readers.options import ReadingOptions
 from tests.support import rows as made
 
 ROLES = {"text": Role(("text",), "text"), "label": Role(("label",), "class")}
 
 
 def loaded(table, roles=ROLES):
-    source = open_source(Location(made.write_jsonl(Path("a.jsonl"), table)), DataConfig(path="a.jsonl"))
+    source = open_source(Location(made.write_jsonl(Path("a.jsonl"), table)), ReadingOptions())
     return load("train", source, roles, Cache("cache"))[0]
 
 

@@ -103,13 +103,13 @@ def test_a_decoder_with_its_own_vocabulary_has_its_own_limit():
     assert (values["input_ids"].limit, values["labels"].limit) == (64, 20)
 
 
-def test_the_twin_of_a_large_model_holds_no_weights_and_draws_no_random_numbers():
+def test_the_weightless_copy_of_a_large_model_holds_no_weights_and_draws_no_random_numbers():
     before = torch.get_rng_state()
 
     prober = twin_of(hf.OPTConfig(hidden_size=4096, ffn_dim=16384, num_attention_heads=32), Classification.head)
 
     assert find_limits(prober, [], 2048).max_length == 2048
-    assert sum(parameter.untyped_storage().nbytes() for parameter in prober.model.parameters()) < 10_000
+    assert sum(parameter.untyped_storage().nbytes() for parameter in prober.copy.model.parameters()) < 10_000
     assert torch.equal(before, torch.get_rng_state())
 
 

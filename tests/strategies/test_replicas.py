@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers as hf
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from torch import nn
 
 import safetrain
-from safetrain.strategies.accelerator import _forget_earlier_state
 from tests.support import models, rows
 from tests.support.reference import padded
 from tests.support.replicas import on_two_devices, pretend_two_devices
@@ -133,9 +133,9 @@ def test_replicas_run_their_own_forward_after_accelerates_mixed_precision(monkey
         def forward(self, inputs):
             return torch.tensor([getattr(self, "_is_replica", False)])
 
-    _forget_earlier_state()
+    AcceleratorState._reset_state(reset_partial_state=True)
     model = Accelerator(cpu=True, mixed_precision="bf16").prepare(Tells())
-    _forget_earlier_state()
+    AcceleratorState._reset_state(reset_partial_state=True)
     pretend_two_devices(monkeypatch)
 
     assert on_two_devices(nn.DataParallel(model))(torch.ones(2, 3)).tolist() == [False, False]

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerate import Accelerator
 
-from safetrain.strategies import accelerator, hardware
+from safetrain.strategies import hardware
 from safetrain.strategies.fsdp import Fsdp
 from safetrain.strategies.zero import Zero
 from tests.support import rows
@@ -54,19 +53,6 @@ def test_accelerates_own_flags_cannot_win_or_lose_unnoticed(safetrain, job, monk
     fixed = safetrain(*job, *outcome.pasted("engine-config-conflict")).expect(0)
     monkeypatch.delenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
     assert fixed.steps[0]["grad_norm"] == safetrain(*job, "train.precision=bf16").steps[0]["grad_norm"]
-
-
-def leave_out_cpu(rank):
-    accelerator.Accelerator = lambda cpu, **rest: Accelerator(**rest)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the trap is on machines without a GPU")
-def test_ranks_that_accelerate_would_leave_unsynchronised_are_refused(on_ranks, job):
-    assert (
-        "accelerate runs 1 rank(s)"
-        in on_ranks(*job, prepare=leave_out_cpu).refused("engine-config-conflict")["message"]
-    )
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_late_large_batch_runs_out_of_memory_before_step_1(safetrain, bert, tm
     assert (example["line"], example["detail"]) == (6, "has 32 tokens")
 
 
-def test_an_index_computed_from_two_inputs_is_caught_on_the_twin(safetrain, bert, tmp_path, monkeypatch):
+def test_an_index_computed_from_two_inputs_is_caught_without_weights(safetrain, bert, tmp_path, monkeypatch):
     original = hf.BertForSequenceClassification.forward
 
     def forward(self, input_ids, attention_mask, token_type_ids=None, labels=None):
@@ -70,7 +70,7 @@ def test_an_index_computed_from_two_inputs_is_caught_on_the_twin(safetrain, bert
     )
 
     finding = outcome.refused("index-out-of-range")
-    assert "index 70 overruns embeddings.word_embeddings" in finding["message"]
+    assert "index 70, which overruns embeddings.word_embeddings" in finding["examples"][0]["detail"]
     assert [example["line"] for example in finding["examples"]] == [8]
 
 

@@ -14,6 +14,7 @@ from safetrain.tasks.core.batch import Batch
 from safetrain.training import prefetcher
 from safetrain.training.fast_paths import chunked_loss, paths
 from safetrain.training.fast_paths.paths import FastPaths
+from safetrain.training.fast_paths.registries import sdpa_wrapped
 from tests.support import models, rows
 from tests.support.reference import padded
 
@@ -44,6 +45,7 @@ class PlainTask:
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("name", MODELS)
+@sdpa_wrapped()
 def test_each_path_gives_the_plain_gradient(name, checkpointed, monkeypatch):
     auto_class, settings = MODELS[name]
     config = hf.AutoConfig.for_model(name, **settings)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from safetrain.checks.behaviour.checked_model import CheckedModel
 from safetrain.checks.behaviour.experiments import conventions_of, harmless_row, length_rules
-from safetrain.checks.behaviour.failures import Slip, cause_of_failure, is_index_error, slips_of
+from safetrain.checks.behaviour.failures import is_index_error, rows_that_fail
 from safetrain.checks.behaviour.named_batch import NamedBatch
 from safetrain.checks.rules.meaning import BetweenZeroAndOne, meaning_rules
 from safetrain.checks.rules.ranges import Finite, FitsPositions, HasTokens, InTable, Rule, table_rules
+from safetrain.data.violations import Violation
 from safetrain.models.calling import loss_of
 from safetrain.models.limits import Bound
 from safetrain.models.probing.model_copy import ModelCopy, Pass
@@ -32,19 +33,19 @@ class _Coverage:
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     lookups: int = 0
 
-    def covers(self, sheet: NamedBatch) -> bool:
-        shape = _shape(sheet)
+    def covers(self, batch: NamedBatch) -> bool:
+        shape = _shape(batch)
         if not any(all(own <= most for own, most in zip(shape, known, strict=True)) for known in self.shapes):
             return False
         ruled = {rule.column for rule in self.rules if isinstance(rule, InTable)}
-        return all(name in ruled or self._range(sheet, name) == self.ranges.get(name) for name in sheet.integers)
+        return all(name in ruled or self._range(batch, name) == self.ranges.get(name) for name in batch.integers)
 
-    def extend(self, sheet: NamedBatch) -> None:
-        self.shapes.append(_shape(sheet))
-        self.ranges |= {name: self._range(sheet, name) for name in sheet.integers}
+    def extend(self, batch: NamedBatch) -> None:
+        self.shapes.append(_shape(batch))
+        self.ranges |= {name: self._range(batch, name) for name in batch.integers}
 
-    def _range(self, sheet: NamedBatch, name: str) -> tuple[int, int]:
-        values, known = sheet.columns[name].values, self.ranges.get(name, ())
+    def _range(self, batch: NamedBatch, name: str) -> tuple[int, int]:
+        values, known = batch.columns[name].values, self.ranges.get(name, ())
         return min([int(values.min()), *known]), max([int(values.max()), *known])
 
     def add(self, rules: list[Rule]) -> bool:
@@ -70,87 +71,89 @@ class BatchChecker:
     def rules(self) -> list[Rule]:
         return list(dict.fromkeys(rule for coverage in self._coverages.values() for rule in coverage.rules))
 
-    def inspect(self, sheet: NamedBatch, alone: Alone | None = None) -> list[Slip]:
-        """A slip whose row cannot be told from the batch is looked for in each row collated alone."""
-        slips = self._inspect(sheet)
-        vague = {slip.cause for slip in slips if not slip.is_certain}
-        if not vague or alone is None or sheet.count == 1:
-            return slips
+    def inspect(self, batch: NamedBatch, alone: Alone | None = None) -> list[Violation]:
+        """A violation whose row cannot be told from the batch is looked for in each row collated alone."""
+        violations = self._inspect(batch)
+        vague = {each.cause for each in violations if not each.is_certain}
+        if not vague or alone is None or batch.count == 1:
+            return violations
         found = [
-            replace(slip, place=place, is_certain=True)
-            for place in range(sheet.count)
-            for slip in self._inspect_alone(alone, place)
-            if slip.cause in vague
+            replace(each, indices=np.array([place]), is_certain=True)
+            for place in range(batch.count)
+            for each in self._inspect_alone(alone, place)
+            if each.cause in vague
         ]
-        return [slip for slip in slips if slip.cause not in {each.cause for each in found}] + found
+        resolved = {each.cause for each in found}
+        return [each for each in violations if each.cause not in resolved] + found
 
-    def _inspect_alone(self, alone: Alone, place: int) -> list[Slip]:
+    def _inspect_alone(self, alone: Alone, place: int) -> list[Violation]:
         try:
-            batch = alone(place)
+            collated = alone(place)
         except Exception:  # A collator may need several rows.
             return []
-        return self._inspect(self.checked.sheet(batch, 1))
+        return self._inspect(self.checked.named(collated, 1))
 
-    def repaired(self, sheet: NamedBatch) -> NamedBatch:
+    def repaired(self, batch: NamedBatch) -> NamedBatch:
         """The batch with what breaks a known limit cut away or zeroed, so that checking can go on past it."""
-        for rule in self._coverage_for(sheet).rules:
-            if isinstance(rule, InTable | FitsPositions) and rule.apply(sheet.columns):
-                sheet = _repair(sheet, rule, self.checked.config.is_encoder_decoder)
-        return sheet
+        for rule in self._coverage_for(batch).rules:
+            if isinstance(rule, InTable | FitsPositions) and rule.apply(batch.columns):
+                batch = _repair(batch, rule, self.checked.config.is_encoder_decoder)
+        return batch
 
-    def _inspect(self, sheet: NamedBatch) -> list[Slip]:
-        coverage = self._coverage_for(sheet)
+    def _inspect(self, batch: NamedBatch) -> list[Violation]:
+        coverage = self._coverage_for(batch)
         while True:
-            slips = [slip for rule in coverage.rules for slip in slips_of(rule, sheet) if self._holds(rule, sheet)]
-            valid, runner = self.repaired(sheet) if slips else sheet, self._runner
+            applied = ((rule, _apply(rule, batch)) for rule in coverage.rules)
+            violations = [violation for rule, violation in applied if violation and self._holds(rule, batch)]
+            valid = self.repaired(batch) if violations else batch
+            runner = self._runner
             familiar = coverage.covers(valid)
             if runner is None or (familiar and not coverage.lookups):
-                return slips
-            result = runner.run(valid.batch, valid.positions, coverage.lookups if familiar else None)
+                return violations
+            result = runner.run(valid.collated, valid.positions, coverage.lookups if familiar else None)
             if result.error is None and not familiar:
                 coverage.extend(valid)
             if self._learn(coverage, result, valid):
                 continue
             if result.error is None:
-                return slips
-            if not coverage.add([*length_rules(self.checked, runner, valid)]) and not self._needs_real_weights(
-                valid, result
-            ):
-                return slips + self._isolate(runner, valid, result)
+                return violations
+            learnt_a_limit = coverage.add([*length_rules(self.checked, runner, valid)])
+            if not learnt_a_limit and not self._needs_real_weights(valid, result):
+                return violations + rows_that_fail(runner, valid, result)
 
     @property
     def _runner(self) -> ModelCopy | None:
-        return self.checked.real if self.weightless_failure else self.checked.prober
+        return self.checked.real if self.weightless_failure else self.checked.weightless
 
-    def _coverage_for(self, sheet: NamedBatch) -> _Coverage:
-        key = tuple((name, each.dim(), each.is_floating_point()) for name, each in sheet.tensors.items())
+    def _coverage_for(self, batch: NamedBatch) -> _Coverage:
+        key = tuple((name, each.dim(), each.is_floating_point()) for name, each in batch.tensors.items())
         if key not in self._coverages:
-            self._coverages[key] = self._explore(sheet)
+            self._coverages[key] = self._explore(batch)
         return self._coverages[key]
 
-    def _explore(self, sheet: NamedBatch) -> _Coverage:
+    def _explore(self, batch: NamedBatch) -> _Coverage:
         """A harmless row shows every table first, so that a bad label is not blamed on the decoder that reads it."""
         coverage, runner = _Coverage(), self._runner
         for keep_ids in (False, True) if runner else ():
             assert runner is not None
-            probe = harmless_row(sheet, self.checked.config.is_encoder_decoder, keep_ids)
-            result = runner.run(probe.batch, probe.positions)
+            probe = harmless_row(batch, self.checked.config.is_encoder_decoder, keep_ids)
+            result = runner.run(probe.collated, probe.positions)
             if result.error is None:
                 if not self._coverages:
-                    runner.shorten(lambda: runner.run(probe.batch, probe.positions))  # noqa: B023
-                    result = runner.run(probe.batch, probe.positions)
+                    runner.shorten(lambda: runner.run(probe.collated, probe.positions))  # noqa: B023
+                    result = runner.run(probe.collated, probe.positions)
                 self.conventions = (
                     conventions_of(self.checked, probe, result) if "labels" in probe.tensors else self.conventions
                 )
                 self._learn(coverage, result, probe)
                 break
-        lists = [name for name in sheet.integers if sheet.tensors[name].dim() == 2 or name.endswith("_positions")]
-        coverage.add([Finite(name) for name, each in sheet.tensors.items() if each.is_floating_point()])
+        lists = [name for name in batch.integers if batch.tensors[name].dim() == 2 or name.endswith("_positions")]
+        coverage.add([Finite(name) for name, each in batch.tensors.items() if each.is_floating_point()])
         coverage.add([HasTokens("attention_mask")] if "attention_mask" in lists and "input_ids" in lists else [])
         coverage.add(meaning_rules(lists, self.conventions))
         return coverage
 
-    def _learn(self, coverage: _Coverage, result: Pass, sheet: NamedBatch) -> bool:
+    def _learn(self, coverage: _Coverage, result: Pass, batch: NamedBatch) -> bool:
         rules: list[Rule] = []
         for nth, lookup in enumerate(result.lookups, start=1):
             if lookup.direct:
@@ -168,53 +171,57 @@ class BatchChecker:
                 self.measures_classes = self.checked.chooses_its_loss
             if loss.function in YES_OR_NO_LOSSES and loss.reduces and loss.finished and len(loss.sources) == 1:
                 [name] = loss.sources
-                given = sheet.tensors[name]
+                given = batch.tensors[name]
                 if given.numel() == loss.targets.numel() and torch.equal(
                     given.flatten().to(loss.targets), loss.targets.flatten()
                 ):
                     rules.append(BetweenZeroAndOne(name))
         return coverage.add(rules)
 
-    def _holds(self, rule: Rule, sheet: NamedBatch) -> bool:
+    def _holds(self, rule: Rule, batch: NamedBatch) -> bool:
         """NaN may be the user's own mark for a missing label, which their loss leaves out."""
         if isinstance(rule, Finite) and rule not in self._tolerated:
             real = self.checked.real
-            loss = loss_of(real.run(self.repaired(sheet).batch).output) if real else None
+            loss = loss_of(real.run(self.repaired(batch).collated).output) if real else None
             self._tolerated[rule] = loss is not None and bool(loss.isfinite())
         return not self._tolerated.get(rule, False)
 
-    def _needs_real_weights(self, sheet: NamedBatch, result: Pass) -> bool:
+    def _needs_real_weights(self, batch: NamedBatch, result: Pass) -> bool:
         """Zero weights on a CPU do not suit every model. The real one then runs, with each index checked first."""
         assert result.error is not None
         if self.weightless_failure or is_index_error(result.error):
             return False
-        if (real := self.checked.real) is not None and real.run(sheet.batch).error is None:
+        if (real := self.checked.real) is not None and real.run(batch.collated).error is None:
             self.weightless_failure, self._coverages = result.error, {}
         elif real is None and not any(coverage.shapes for coverage in self._coverages.values()):
             self.weightless_failure = result.error
         return self.weightless_failure is not None
 
-    def _isolate(self, runner: ModelCopy, sheet: NamedBatch, result: Pass) -> list[Slip]:
-        cause, slips = cause_of_failure(result), []
-        for place in range(sheet.count if sheet.is_by_rows and sheet.count > 1 else 0):
-            own = runner.run(sheet.row(place).batch, sheet.positions)
-            if own.error is not None and cause_of_failure(own).code == cause.code:
-                slips.append(Slip.of_failure(own, place, is_certain=True))
-        return slips or [Slip.of_failure(result, place, sheet.count == 1) for place in range(sheet.count)]
+
+def _apply(rule: Rule, batch: NamedBatch) -> Violation | None:
+    violation = rule.apply(batch.columns)
+    if violation is None:
+        return None
+    if not batch.has_rows(rule.column):
+        first = violation.explain(0)
+        return replace(violation, indices=np.arange(batch.count), explain=lambda _: first, is_certain=False)
+    # Padding makes every row as long as the longest.
+    is_padding = isinstance(rule, FitsPositions) and len(violation.indices) == batch.count > 1
+    return replace(violation, is_certain=not is_padding)
 
 
-def _shape(sheet: NamedBatch) -> list[int]:
-    return [size for each in sheet.tensors.values() for size in each.shape]
+def _shape(batch: NamedBatch) -> list[int]:
+    return [size for each in batch.tensors.values() for size in each.shape]
 
 
-def _repair(sheet: NamedBatch, rule: InTable | FitsPositions, has_decoder: bool) -> NamedBatch:
+def _repair(batch: NamedBatch, rule: InTable | FitsPositions, has_decoder: bool) -> NamedBatch:
     limit = rule.bound.limit
     if isinstance(rule, FitsPositions):
-        names = next((names for names in sheet.sides(has_decoder) if rule.column in names), [])
-        return sheet.taking(names, [*np.arange(limit - 1).tolist(), -1])
+        names = next((names for names in batch.sides(has_decoder) if rule.column in names), [])
+        return batch.taking(names, [*np.arange(limit - 1).tolist(), -1])
 
     def zeroed(name: str, tensor: Tensor) -> Tensor:
         valid = ((tensor >= 0) & (tensor < limit)) | (tensor == (rule.ignored or 0))
         return tensor * valid if name == rule.column else tensor
 
-    return sheet.changed(zeroed)
+    return batch.changed(zeroed)

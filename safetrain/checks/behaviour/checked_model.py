@@ -10,12 +10,14 @@ from torch.utils.data import get_worker_info
 from transformers import PreTrainedModel
 
 from safetrain.checks.behaviour.named_batch import NamedBatch
+from safetrain.checks.fixes import PYTHON, Fixes
 from safetrain.checks.rules.meaning import Conventions
+from safetrain.library_internals import was_loaded
 from safetrain.models.calling import Forward, argument_names, call, call_with_accepted
 from safetrain.models.hub import Tokenizer
 from safetrain.models.probing.copying import is_sharded, whole_shape
 from safetrain.models.probing.model_copy import ModelCopy
-from safetrain.models.probing.prober import config_of
+from safetrain.models.probing.prober import Prober, config_of
 from safetrain.models.probing.watch import Lookup
 from safetrain.models.special_tokens import as_ids
 
@@ -35,22 +37,24 @@ class CheckedModel:
         self.forward, self.tokenizer = forward or call, tokenizer
         self.arguments = argument_names(model)
         self.positions = self.arguments if self.forward in (call, call_with_accepted) else []
-        self.prober = ModelCopy(model, self.forward)
-        self.config = config_of(self.prober.model)
+        self.weightless = ModelCopy(model, self.forward)
+        self.config = config_of(self.weightless.model)
         self.chooses_its_loss = self.config.num_labels == 1 and self.config.problem_type is None
         self._shapes = _shapes(model)
         self.why_not_runnable = _why_not_runnable(model, device)
-        tables = {_embedding_matrix(each) for each in self.prober.model.modules() if isinstance(each, PreTrainedModel)}
+        tables = {
+            _embedding_matrix(each) for each in self.weightless.model.modules() if isinstance(each, PreTrainedModel)
+        }
         self.embedding_sizes = {
-            self.prober.names[id(each)]: len(each) for each in tables if id(each) in self.prober.names
+            self.weightless.names[id(each)]: len(each) for each in tables if id(each) in self.weightless.names
         }
 
     def __getstate__(self) -> dict[str, Any]:
         """The weights stay behind."""
         return {name: value for name, value in vars(self).items() if name != "_real"} | {"model": None}
 
-    def sheet(self, batch: Any, count: int | None = None) -> NamedBatch:
-        return NamedBatch(batch, self.positions, count)
+    def named(self, collated: Any, count: int | None = None) -> NamedBatch:
+        return NamedBatch(collated, self.positions, count)
 
     @property
     def real(self) -> ModelCopy | None:
@@ -75,6 +79,21 @@ class CheckedModel:
         """Whether the model has been resized since the weightless copy was made."""
         return self.model is not None and not is_sharded(self.model) and _shapes(self.model) != self._shapes
 
+    def fixes(self) -> Fixes:
+        return Fixes(PYTHON, self.tokenizer, list(self.embedding_sizes.values()), self._prober_from_scratch)
+
+    def _prober_from_scratch(self) -> Prober | None:
+        cores = (
+            [each for each in self.model.modules() if isinstance(each, PreTrainedModel)]
+            if self.model is not None
+            else []
+        )
+        if not cores or any(map(was_loaded, cores[0].parameters())):
+            return None
+        prober = Prober.of(cores[0])
+        prober.construct = type(cores[0])
+        return prober
+
     def role_of(self, name: str, lookup: Lookup) -> str:
         """The usual name of the input that does such a lookup."""
         if lookup.in_loss:
@@ -85,7 +104,7 @@ class CheckedModel:
 
     @property
     def special_ids(self) -> Conventions:
-        cores = [each for each in self.prober.model.modules() if isinstance(each, PreTrainedModel)]
+        cores = [each for each in self.weightless.model.modules() if isinstance(each, PreTrainedModel)]
         text = self.config if self.config.is_encoder_decoder else self.config.get_text_config()
         holders = [self.tokenizer, text, *(getattr(each, "generation_config", None) for each in cores[:1])]
 

@@ -18,9 +18,9 @@ from safetrain.tasks.preprocessing.budget import explain_length
 _SHORTEST = 4
 
 
-def probe_row(sheet: NamedBatch, has_decoder: bool, lengths: dict[str, int] | None = None) -> NamedBatch:
+def probe_row(batch: NamedBatch, has_decoder: bool, lengths: dict[str, int] | None = None) -> NamedBatch:
     """One row in which each side repeats one real token and ends as it did. `lengths` is by a side's first name."""
-    row = sheet.row(0)
+    row = batch.row(0)
     for names in row.sides(has_decoder):
         first, width = row.tensors[names[0]], row.tensors[names[0]].shape[1]
         if names[0] not in (lengths or {}) and (first.is_floating_point() or width <= SHORT):
@@ -34,7 +34,7 @@ def probe_row(sheet: NamedBatch, has_decoder: bool, lengths: dict[str, int] | No
     return row
 
 
-def harmless_row(sheet: NamedBatch, has_decoder: bool, keep_ids: bool) -> NamedBatch:
+def harmless_row(batch: NamedBatch, has_decoder: bool, keep_ids: bool) -> NamedBatch:
     """A probe row that overruns nothing. Its last token is masked, and its labels alternate, to show any shift."""
 
     def make_harmless(name: str, tensor: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def harmless_row(sheet: NamedBatch, has_decoder: bool, keep_ids: bool) -> NamedB
             return (torch.arange(tensor.shape[1]) % 2).to(tensor).expand_as(tensor)
         return tensor if name.endswith("mask") else torch.zeros_like(tensor)
 
-    return probe_row(sheet, has_decoder).changed(make_harmless)
+    return probe_row(batch, has_decoder).changed(make_harmless)
 
 
 def conventions_of(checked: CheckedModel, probe: NamedBatch, result: Pass) -> Conventions:
@@ -68,14 +68,14 @@ def conventions_of(checked: CheckedModel, probe: NamedBatch, result: Pass) -> Co
     )
 
 
-def length_rules(checked: CheckedModel, runner: ModelCopy, sheet: NamedBatch) -> list[FitsPositions]:
+def length_rules(checked: CheckedModel, runner: ModelCopy, batch: NamedBatch) -> list[FitsPositions]:
     """For a batch that fails: the sides on which a row of harmless tokens fails at that length too."""
     has_decoder, rules = checked.config.is_encoder_decoder, []
-    sides = {names[0]: names for names in sheet.sides(has_decoder) if not sheet.tensors[names[0]].is_floating_point()}
-    widths = {name: sheet.tensors[name].shape[1] for name in sides}
+    sides = {names[0]: names for names in batch.sides(has_decoder) if not batch.tensors[names[0]].is_floating_point()}
+    widths = {name: batch.tensors[name].shape[1] for name in sides}
 
     def run(lengths: dict[str, int]) -> Pass:
-        return runner.run(probe_row(sheet, has_decoder, lengths).batch)
+        return runner.run(probe_row(batch, has_decoder, lengths).collated)
 
     shorts = ({name: min(n, widths[name] - 1) or 1 for name in sides} for n in (SHORT, _SHORTEST))
     if (short := next((each for each in shorts if run(each).error is None), None)) is None:
@@ -86,8 +86,8 @@ def length_rules(checked: CheckedModel, runner: ModelCopy, sheet: NamedBatch) ->
         bound = length_bound(lambda n, name=name: run({**short, name: n}), [widths[name]], short[name])  # type: ignore[misc]
         if bound is None or bound.limit >= widths[name]:
             continue
-        pad, longer = checked.special_ids.pad, probe_row(sheet, has_decoder, {**short, name: bound.limit + 1})
-        is_free = pad is not None and runner.run(_ending_in_padding(longer, names, pad).batch).error is None
+        pad, longer = checked.special_ids.pad, probe_row(batch, has_decoder, {**short, name: bound.limit + 1})
+        is_free = pad is not None and runner.run(_ending_in_padding(longer, names, pad).collated).error is None
         why = explain_length(bound, Limits({}, None, None, None, pad, padding_takes_positions=not is_free))
         rules.append(FitsPositions(name, bound, why, pad if is_free else None, has_decoder and is_decoders(name), True))
     return rules

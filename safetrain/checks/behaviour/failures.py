@@ -1,17 +1,13 @@
-"""A fault in one row of somebody else's batch, and how many of those become findings."""
+"""From an exception in a forward pass to its cause and its rows."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
 
 from safetrain.checks.behaviour.named_batch import NamedBatch
-from safetrain.checks.rules.ranges import FitsPositions, Rule, row_cause
-from safetrain.data.violations import Cause
-from safetrain.findings import Example, Finding
-from safetrain.findings.finding import MAX_EXAMPLES
+from safetrain.checks.rules.ranges import row_cause
+from safetrain.data.violations import Cause, Violation
+from safetrain.findings import Example
 from safetrain.findings.text import describe_error
-from safetrain.models.probing.model_copy import Pass
+from safetrain.models.probing.model_copy import ModelCopy, Pass
 from safetrain.models.probing.watch import OverrunError
 
 CANNOT_RUN = "dry-run-failed"
@@ -22,38 +18,26 @@ _WRONG_LOSS = (
 )
 
 
-@dataclass(frozen=True)
-class Slip:
-    """`place` is in the batch. Unless `is_certain`, the row may only have shared a batch with the one at fault."""
-
-    cause: Cause
-    place: int
-    example: Example
-    is_certain: bool = True
-    rule: Rule | None = None
-
-    @classmethod
-    def of_failure(cls, result: Pass, place: int, is_certain: bool) -> "Slip":
-        assert result.error is not None
-        example = Example(detail=describe_error(result.error))
-        if isinstance(result.error, OverrunError):
-            lookup = result.error.lookup
-            column = " and ".join(sorted(lookup.sources)) or None
-            detail = f"{column or 'its size'} gives {result.error}".replace(" overruns", ", which overruns", 1)
-            example = Example(column=column, value=str(lookup.overrun), detail=detail)
-        return cls(cause_of_failure(result), place, example, is_certain)
+def rows_that_fail(copy: ModelCopy, batch: NamedBatch, result: Pass) -> list[Violation]:
+    """Runs each row of a failed batch alone, to find those that fail in the same way. Otherwise all are suspect."""
+    code = cause_of_failure(result).code
+    found = []
+    for place in range(batch.count if batch.is_by_rows and batch.count > 1 else 0):
+        own = copy.run(batch.row(place).collated, batch.positions)
+        if own.error is not None and cause_of_failure(own).code == code:
+            found.append(_failure(own, [place], is_certain=True))
+    return found or [_failure(result, list(range(batch.count)), is_certain=batch.count == 1)]
 
 
-def slips_of(rule: Rule, sheet: NamedBatch) -> Iterator[Slip]:
-    if (breach := rule.apply(sheet.columns)) is None:
-        return
-    by_rows = sheet.has_rows(rule.column)
-    # Padding makes every row as long as the longest.
-    certain = by_rows and not (isinstance(rule, FitsPositions) and len(breach.rows) == sheet.count > 1)
-    for nth, place in enumerate(breach.rows if by_rows else range(sheet.count)):
-        value, context = (each[nth if by_rows else 0].item() for each in (breach.values, breach.context))
-        example = Example(column=rule.column, value=str(value), detail=f"{rule.column} {rule.detail(value, context)}")
-        yield Slip(rule.cause(), int(place), example, certain, rule)
+def _failure(result: Pass, places: list[int], is_certain: bool) -> Violation:
+    assert result.error is not None
+    example = Example(detail=describe_error(result.error))
+    if isinstance(result.error, OverrunError):
+        lookup = result.error.lookup
+        column = " and ".join(sorted(lookup.sources)) or None
+        detail = f"{column or 'its size'} gives {result.error}".replace(" overruns", ", which overruns", 1)
+        example = Example(column=column, value=str(lookup.overrun), detail=detail)
+    return Violation.in_batch(cause_of_failure(result), places, example, is_certain)
 
 
 def is_index_error(error: Exception) -> bool:
@@ -88,36 +72,3 @@ def cause_of_failure(result: Pass) -> Cause:
         return row_cause("special-token-mismatch", what, "", advice)
     advice = "read the error; if your loop calls the model in another way, pass forward=lambda model, batch: loss"
     return Cause(CANNOT_RUN, "row makes the model raise an error", "rows make the model raise an error", advice=advice)
-
-
-class Tally:
-    """Slips by cause, each row once."""
-
-    def __init__(self) -> None:
-        self._rows: dict[Cause, dict[tuple[str | None, int | None], Slip]] = defaultdict(dict)
-
-    def add(self, slip: Slip, split: str | None, row: int | None) -> None:
-        located = replace(slip, example=replace(slip.example, split=split, row=row))
-        self._rows[slip.cause].setdefault((split, row), located)
-
-    def slips(self) -> Iterable[tuple[Cause, list[Slip]]]:
-        return [(cause, list(rows.values())) for cause, rows in self._rows.items()]
-
-    @property
-    def unruled(self) -> int:
-        """The rows that each took a forward pass to find."""
-        return sum(len(slips) for _, slips in self.slips() if slips[0].rule is None)
-
-
-def finding_of(cause: Cause, slips: list[Slip]) -> Finding:
-    fix, examples = ", or ".join(filter(None, (cause.setting, cause.advice))), [slip.example for slip in slips]
-    return Finding(
-        cause.code,
-        cause.severity,
-        cause.headline(len(slips)),
-        fix,
-        cause.why,
-        len(slips),
-        (),
-        tuple(examples[:MAX_EXAMPLES]),
-    )

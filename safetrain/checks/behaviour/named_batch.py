@@ -12,11 +12,11 @@ from safetrain.models.calling import map_tensors, tensors_of
 
 
 class NamedBatch:
-    def __init__(self, batch: Any, positions: Sequence[str], count: int | None = None) -> None:
+    def __init__(self, collated: Any, positions: Sequence[str], count: int | None = None) -> None:
         """`positions` names a tuple's items. `count` is the rows that went in, if that is known."""
-        self.batch, self.positions = batch, positions
+        self.collated, self.positions = collated, positions
         self.tensors = {
-            name: each for name, each in tensors_of(batch, positions).items() if each.layout == torch.strided
+            name: each for name, each in tensors_of(collated, positions).items() if each.layout == torch.strided
         }
         self.count = count or next((len(each) for each in self.tensors.values() if each.dim()), 1)
 
@@ -37,7 +37,7 @@ class NamedBatch:
         return any(map(self.has_rows, self.tensors))
 
     def changed(self, change: Callable[[str, Tensor], Tensor], count: int | None = None) -> "NamedBatch":
-        return NamedBatch(map_tensors(self.batch, change, self.positions), self.positions, count or self.count)
+        return NamedBatch(map_tensors(self.collated, change, self.positions), self.positions, count or self.count)
 
     def row(self, index: int) -> "NamedBatch":
         return self.changed(lambda _, each: each[index : index + 1] if each.shape[:1] == (self.count,) else each, 1)

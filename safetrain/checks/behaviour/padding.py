@@ -10,6 +10,7 @@ from safetrain.checks.behaviour.checked_model import CheckedModel
 from safetrain.checks.behaviour.named_batch import NamedBatch
 from safetrain.checks.rules.meaning import Conventions
 from safetrain.findings import Example, Finding
+from safetrain.library_internals import runs_under_accelerates_autocast
 from safetrain.models.calling import loss_of
 from safetrain.models.probing.model_copy import ModelCopy
 
@@ -27,9 +28,9 @@ class PaddingTest:
         self._rows = self._suspects = 0
         self._worst: tuple[int, NamedBatch, int, int, Example] | None = None
 
-    def add(self, sheet: NamedBatch, known: Conventions, first: Example) -> None:
-        ids, mask = sheet.columns.get("input_ids"), sheet.columns.get("attention_mask")
-        if ids is None or sheet.tensors["input_ids"].dim() != 2 or not sheet.has_rows("input_ids"):
+    def add(self, batch: NamedBatch, known: Conventions, first: Example) -> None:
+        ids, mask = batch.columns.get("input_ids"), batch.columns.get("attention_mask")
+        if ids is None or batch.tensors["input_ids"].dim() != 2 or not batch.has_rows("input_ids"):
             return
         hidden = mask.values == 0 if mask is not None and ids.lines_up_with(mask) else np.zeros(len(ids.values), bool)
         leading, trailing = ids.runs(hidden | (ids.values == known.pad))
@@ -44,7 +45,7 @@ class PaddingTest:
         if suspect[place := int(suspect.argmax())] > (self._worst[0] if self._worst else 0):
             before, after = (leading, trailing) if visible[place] else (masked_leading, masked_trailing)
             where = Example(first.split, row=(first.row or 0) + place, column="input_ids")
-            self._worst = (int(suspect[place]), sheet.row(place), int(before[place]), int(after[place]), where)
+            self._worst = (int(suspect[place]), batch.row(place), int(before[place]), int(after[place]), where)
 
     def _pad_differs(self) -> bool:
         theirs = getattr(self._checked.tokenizer, "pad_token_id", None)
@@ -103,7 +104,7 @@ class PaddingTest:
 
 
 def _output(real: ModelCopy, row: NamedBatch, kept: list[int], width: int) -> Tensor | None:
-    output: Any = real.run(row.batch).output
+    output: Any = real.run(row.collated).output
     scores = getattr(output, "logits", output if isinstance(output, Tensor) and output.dim() else None)
     if not isinstance(scores, Tensor):
         return loss_of(output)
@@ -117,8 +118,6 @@ def _differ(first: Tensor, second: Tensor, real: ModelCopy) -> bool:
     dtypes = {real.autocast, *(each.dtype for each in real.model.parameters())}
     halved = bool(dtypes & {torch.float16, torch.bfloat16})
     # On a GPU a forward may be in mixed precision or TF32 whatever the weights' type.
-    rough = (
-        halved or real.device.type != "cpu" or any("_original_forward" in vars(each) for each in real.model.modules())
-    )
+    rough = halved or real.device.type != "cpu" or any(map(runs_under_accelerates_autocast, real.model.modules()))
     size = second.float().abs().max()
     return bool((first.float() - second.float()).abs().max() > (_HALF_TOLERANCE if rough else _TOLERANCE) * size)

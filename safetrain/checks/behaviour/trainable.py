@@ -12,10 +12,11 @@ from safetrain.checks.behaviour.named_batch import NamedBatch
 from safetrain.checks.behaviour.weights import cores_of, new_weights
 from safetrain.findings import Finding
 from safetrain.findings.text import counted, describe_error, listed
+from safetrain.library_internals import was_loaded
 from safetrain.models.calling import loss_of
 from safetrain.models.probing.copying import set_training
 from safetrain.models.probing.model_copy import ModelCopy
-from safetrain.models.provenance import saved_config, was_loaded
+from safetrain.models.provenance import saved_config
 
 _REENTRANT = "None of the inputs have requires_grad"
 
@@ -25,12 +26,12 @@ def unused_parameters(names: list[str], fix: str = "") -> list[Finding]:
     return [Finding("unused-parameters", "note", message, fix)] if names else []
 
 
-def rehearse(checked: CheckedModel, sheet: NamedBatch, highest_id: int = 0) -> list[Finding] | None:
+def rehearse(checked: CheckedModel, batch: NamedBatch, highest_id: int = 0) -> list[Finding] | None:
     """For a batch that is known to overrun nothing. None if the model gives no loss."""
     assert checked.model is not None
     copy = checked.real_copy()
     try:
-        loss, cut_off = _backward(checked, copy, sheet)
+        loss, cut_off = _backward(checked, copy, batch)
     except Exception as error:  # Whatever the model raises is the result.
         return [_failure(error)]
     if loss is None:
@@ -51,19 +52,19 @@ def rehearse(checked: CheckedModel, sheet: NamedBatch, highest_id: int = 0) -> l
     fix = "nothing; DistributedDataParallel needs find_unused_parameters=True for them"
     return [
         *unused_parameters(unused, fix),
-        *_frozen_new_weights(checked, sheet),
+        *_frozen_new_weights(checked, batch),
         *_frozen_new_rows(checked.model, highest_id),
     ]
 
 
-def _backward(checked: CheckedModel, copy: ModelCopy, sheet: NamedBatch) -> tuple[Tensor | None, bool]:
+def _backward(checked: CheckedModel, copy: ModelCopy, batch: NamedBatch) -> tuple[Tensor | None, bool]:
     """The loss, and whether checkpointing cut the graph."""
     assert checked.model is not None
     # Statistics of one row cannot be taken.
-    set_training(copy.model, lambda module: sheet.count > 1 or "BatchNorm" not in type(module).__name__)
+    set_training(copy.model, lambda module: batch.count > 1 or "BatchNorm" not in type(module).__name__)
     with warnings.catch_warnings(record=True) as said, _gradients_kept(checked.model), torch.enable_grad():
         warnings.simplefilter("always")
-        loss = loss_of(copy.call(copy.placed(sheet.batch)))
+        loss = loss_of(copy.call(copy.placed(batch.collated)))
         if loss is not None and loss.requires_grad:
             loss.backward()
         for original, own in zip(checked.model.parameters(), copy.model.parameters(), strict=True):
@@ -92,7 +93,7 @@ def _failure(error: Exception) -> Finding:
     )
 
 
-def _frozen_new_weights(checked: CheckedModel, sheet: NamedBatch) -> list[Finding]:
+def _frozen_new_weights(checked: CheckedModel, batch: NamedBatch) -> list[Finding]:
     assert checked.model is not None
     new = {
         id(each) for core in cores_of(checked.model) for each in new_weights(core).values() if not each.requires_grad
@@ -103,7 +104,7 @@ def _frozen_new_weights(checked: CheckedModel, sheet: NamedBatch) -> list[Findin
     copy = checked.real_copy()
     pairs = zip(checked.model.parameters(), copy.model.named_parameters(), strict=True)
     thawed = {name: own.requires_grad_(True) for original, (name, own) in pairs if id(original) in new}
-    _backward(checked, copy, sheet)
+    _backward(checked, copy, batch)
     if not (names := [name for name, each in thawed.items() if each.grad is not None]):
         return []
     message = f"{counted(len(names), 'new weight is', 'new weights are')} frozen at random values: {listed(names, 3)}"

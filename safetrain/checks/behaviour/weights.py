@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 
 from safetrain.findings import Finding
 from safetrain.findings.text import counted, listed
-from safetrain.models.provenance import saved_config, saved_names, was_loaded
+from safetrain.library_internals import was_loaded
+from safetrain.models.provenance import saved_config, saved_names
 from safetrain.models.weights import backbone_weights
 
 _HALF = (torch.float16, torch.bfloat16)

@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from safetrain.checks.rules.ragged import Columns
-from safetrain.checks.rules.ranges import Breach, Rule, row_cause
+from safetrain.checks.rules.ranges import Rule, row_cause
 from safetrain.data.rows import Ints, Mask
-from safetrain.data.violations import Cause
+from safetrain.data.violations import Cause, Violation
 from safetrain.tasks.core.batch import IGNORED
 
 _TEXT = ("input_ids", "attention_mask", "labels")
@@ -50,15 +50,14 @@ class _AboutText(Rule):
     def reads(self) -> tuple[str, ...]:
         return _TEXT
 
-
-def _breach(wrong: Mask, values: Ints) -> Breach | None:
-    rows = np.flatnonzero(wrong)
-    return Breach(rows, values[rows], values[rows]) if len(rows) else None
+    def _where(self, wrong: Mask, values: Ints) -> Violation | None:
+        rows = np.flatnonzero(wrong)
+        return self.violation(rows, values[rows], values[rows])
 
 
 @dataclass(frozen=True)
 class PaddingInLoss(_AboutText):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         labels, mask, known = columns[self.column], columns.get("attention_mask"), self.conventions
         counts = np.zeros(len(labels), np.int64)
         if known.writes_words and known.pad is not None and known.pad != known.ignored:
@@ -68,7 +67,7 @@ class PaddingInLoss(_AboutText):
             hidden = labels.count_in_each_row((mask.values == 0) & (labels.values != known.ignored))
             # Where pad is the end token, some collators keep the first pad as the end of the text.
             counts = np.maximum(counts, np.where(hidden > (known.pad in known.ends), hidden, 0))
-        return _breach(counts > 0, counts)
+        return self._where(counts > 0, counts)
 
     def cause(self) -> Cause:
         why, ignored = (
@@ -83,7 +82,7 @@ class PaddingInLoss(_AboutText):
 
 @dataclass(frozen=True)
 class LabelsShifted(_AboutText):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         labels, ids, known = columns[self.column], columns["input_ids"], self.conventions
         if not labels.lines_up_with(ids) or np.array_equal(labels.values, ids.values):
             return None
@@ -93,7 +92,7 @@ class LabelsShifted(_AboutText):
         targets = labels.count_in_each_row(counted)
         ahead = labels.count_in_each_row(counted & (labels.values == np.roll(ids.values, -1)))
         level = labels.count_in_each_row(counted & (labels.values == ids.values))
-        return _breach((targets >= _TARGETS_TO_TELL_A_SHIFT) & (ahead == targets) & (2 * level < targets), targets)
+        return self._where((targets >= _TARGETS_TO_TELL_A_SHIFT) & (ahead == targets) & (2 * level < targets), targets)
 
     def cause(self) -> Cause:
         why = "the model shifts them again, and would learn to predict the token after the next"
@@ -107,9 +106,9 @@ class LabelsShifted(_AboutText):
 
 @dataclass(frozen=True)
 class HasTargets(_AboutText):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         labels = columns[self.column]
-        return _breach(labels.count_in_each_row(labels.values != self.conventions.ignored) == 0, labels.lengths)
+        return self._where(labels.count_in_each_row(labels.values != self.conventions.ignored) == 0, labels.lengths)
 
     def cause(self) -> Cause:
         why = "a cut has removed the answer, or the marker that begins it was not found"
@@ -121,14 +120,14 @@ class HasTargets(_AboutText):
 
 @dataclass(frozen=True)
 class OneStart(_AboutText):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         ids, mask, known = columns[self.column], columns.get("attention_mask"), self.conventions
         masked = mask is not None and ids.lines_up_with(mask)
         if (known.start == known.pad and not masked) or not len(ids.values):
             return None
         first = ids.offsets[:-1] + (ids.runs(mask.values == 0)[0] if mask is not None and masked else 0)
         starts = [ids.values.take(first + n, mode="clip") == known.start for n in range(3)]
-        return _breach(starts[0] & starts[1] & ~starts[2] & (first + 2 < ids.offsets[1:]), ids.lengths)
+        return self._where(starts[0] & starts[1] & ~starts[2] & (first + 2 < ids.offsets[1:]), ids.lengths)
 
     def cause(self) -> Cause:
         why, advice = "the template and the tokenizer each added one", "tokenise with add_special_tokens=False"
@@ -140,7 +139,7 @@ class OneStart(_AboutText):
 
 @dataclass(frozen=True)
 class PaddingMasked(_AboutText):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         ids, mask, known = columns[self.column], columns.get("attention_mask"), self.conventions
         visible = ids.values == known.pad
         leading, trailing = ids.runs(
@@ -148,7 +147,7 @@ class PaddingMasked(_AboutText):
         )
         # No token of a decoder sees what comes after it.
         runs = leading if known.targets == "next" and "labels" in columns else np.maximum(leading, trailing)
-        return _breach(runs >= known.shortest_padding, runs)
+        return self._where(runs >= known.shortest_padding, runs)
 
     def cause(self) -> Cause:
         why, advice = "the model would read it as text", "remove the padding, or add an attention_mask that hides it"
@@ -164,14 +163,14 @@ class SpanInside(Rule):
     def reads(self) -> tuple[str, ...]:
         return (*_TEXT, "start_positions", "end_positions")
 
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         ids, mask = columns["input_ids"], columns.get("attention_mask")
         starts, ends = columns["start_positions"].values, columns[self.column].values
         if len(starts) != len(ids) or len(ends) != len(ids):
             return None
         lengths = ids.lengths - (ids.runs(mask.values == 0)[1] if mask is not None and ids.lines_up_with(mask) else 0)
         rows = np.flatnonzero((ends >= lengths) | (starts > ends))
-        return Breach(rows, ends[rows], starts[rows]) if len(rows) else None
+        return self.violation(rows, ends[rows], starts[rows])
 
     def cause(self) -> Cause:
         why, advice = (
@@ -186,10 +185,10 @@ class SpanInside(Rule):
 
 @dataclass(frozen=True)
 class BetweenZeroAndOne(Rule):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         cells = columns[self.column]
         rows, places = cells.first_in_each_row((cells.values < 0) | (cells.values > 1))
-        return Breach(rows, cells.values[places], places - cells.offsets[rows]) if len(rows) else None
+        return self.violation(rows, cells.values[places], places - cells.offsets[rows])
 
     def cause(self) -> Cause:
         why = "the labels are floats, so the model takes each for the share of a class that is on"

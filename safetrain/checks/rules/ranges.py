@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from safetrain.checks.rules.ragged import Columns
 from safetrain.data.rows import Ints
-from safetrain.data.violations import Cause
+from safetrain.data.violations import Cause, Violation
+from safetrain.findings import Example
 from safetrain.models.limits import Bound, Limits
 from safetrain.tasks.core.batch import IGNORED
 from safetrain.tasks.preprocessing.budget import explain_length
@@ -25,16 +26,6 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Breach:
-    """The rows that break a rule, with the value at fault in each, and a second number that explains it."""
-
-    rows: Ints
-    values: NDArray[Any]
-    context: Ints
-    extreme: int = 0
-
-
-@dataclass(frozen=True)
 class Rule(ABC):
     column: str
 
@@ -44,7 +35,7 @@ class Rule(ABC):
         return (self.column,)
 
     @abstractmethod
-    def apply(self, columns: Columns) -> Breach | None: ...
+    def apply(self, columns: Columns) -> Violation | None: ...
 
     @abstractmethod
     def cause(self) -> Cause: ...
@@ -52,6 +43,16 @@ class Rule(ABC):
     @abstractmethod
     def detail(self, value: int, context: int) -> str:
         """What is wrong with one row, to follow the column's name."""
+
+    def violation(self, rows: Ints, values: NDArray[Any], context: Ints, extreme: int = 0) -> Violation | None:
+        """Takes for each row that breaks the rule the value at fault, and a second number for `detail`."""
+
+        def explain(nth: int) -> Example:
+            value = values[nth].item()
+            detail = f"{self.column} {self.detail(value, context[nth].item())}"
+            return Example(column=self.column, value=str(value), detail=detail)
+
+        return Violation(self.cause(), rows, explain, rule=self, extreme=extreme) if len(rows) else None
 
 
 def row_cause(code: str, what: str, why: str, advice: str) -> Cause:
@@ -70,14 +71,14 @@ class InTable(Rule):
     role: str
     ignored: int | None
 
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         cells = columns[self.column]
         values = cells.values
         if not len(values) or (values.min() >= 0 if self.below else values.max() < self.bound.limit):
             return None
         wrong = values < 0 if self.below else values >= self.bound.limit
         rows, places = cells.first_in_each_row(wrong if self.ignored is None else wrong & (values != self.ignored))
-        return Breach(rows, values[places], places - cells.offsets[rows], int(values.max())) if len(rows) else None
+        return self.violation(rows, values[places], places - cells.offsets[rows], int(values.max()))
 
     def cause(self) -> Cause:
         code, value, table = _KINDS.get(self.role, ("index-out-of-range", f"value in {self.column}", "table"))
@@ -109,7 +110,7 @@ class FitsPositions(Rule):
     def reads(self) -> tuple[str, ...]:
         return (self.column, "attention_mask")
 
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         cells, mask = columns[self.column], columns.get("attention_mask")
         lengths = cells.lengths
         if lengths.max(initial=0) <= self.bound.limit:
@@ -121,7 +122,7 @@ class FitsPositions(Rule):
             own = cells.count_in_each_row(mask.values != 0)
             lengths = own if self.in_batch and own.max() > self.bound.limit else lengths
         rows = np.flatnonzero(lengths > self.bound.limit)
-        return Breach(rows, lengths[rows], lengths[rows], int(lengths.max())) if len(rows) else None
+        return self.violation(rows, lengths[rows], lengths[rows], int(lengths.max()))
 
     def cause(self) -> Cause:
         side, limit = "target tokens" if self.is_target else "tokens", self.bound.limit
@@ -134,7 +135,9 @@ class FitsPositions(Rule):
 
 @dataclass(frozen=True)
 class FitsBudget(FitsPositions):
-    """A length that the user set, which `why` names."""
+    """A length that the user set, which `why` names. `model_limit` is the most that it can be raised to."""
+
+    model_limit: int | None = None
 
     def cause(self) -> Cause:
         what, advice = (
@@ -152,10 +155,10 @@ class SameLength(Rule):
     def reads(self) -> tuple[str, ...]:
         return (self.column, self.other)
 
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         own, others = columns[self.column].lengths, columns[self.other].lengths
         rows = np.flatnonzero(own != others)
-        return Breach(rows, own[rows], others[rows]) if len(rows) else None
+        return self.violation(rows, own[rows], others[rows])
 
     def cause(self) -> Cause:
         what = f"{self.column} and {self.other} of different lengths"
@@ -169,11 +172,11 @@ class SameLength(Rule):
 class HasTokens(Rule):
     """A row that is empty or wholly masked gives attention nothing to average over."""
 
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         cells = columns[self.column]
         counts = cells.count_in_each_row(cells.values != 0) if self.column == "attention_mask" else cells.lengths
         rows = np.flatnonzero(counts == 0)
-        return Breach(rows, counts[rows], counts[rows]) if len(rows) else None
+        return self.violation(rows, counts[rows], counts[rows])
 
     def cause(self) -> Cause:
         return row_cause("malformed-row", "no tokens to attend to", "", "remove the rows")
@@ -184,10 +187,10 @@ class HasTokens(Rule):
 
 @dataclass(frozen=True)
 class ZeroOrOne(Rule):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         cells = columns[self.column]
         rows, places = cells.first_in_each_row((cells.values < 0) | (cells.values > 1))
-        return Breach(rows, cells.values[places], places - cells.offsets[rows]) if len(rows) else None
+        return self.violation(rows, cells.values[places], places - cells.offsets[rows])
 
     def cause(self) -> Cause:
         return row_cause(
@@ -200,12 +203,12 @@ class ZeroOrOne(Rule):
 
 @dataclass(frozen=True)
 class Finite(Rule):
-    def apply(self, columns: Columns) -> Breach | None:
+    def apply(self, columns: Columns) -> Violation | None:
         cells = columns[self.column]
         # Minus infinity is how an additive mask hides a token.
         wrong = np.isnan(cells.values) if self.column.endswith("mask") else ~np.isfinite(cells.values)
         rows, places = cells.first_in_each_row(wrong)
-        return Breach(rows, cells.values[places], places - cells.offsets[rows]) if len(rows) else None
+        return self.violation(rows, cells.values[places], places - cells.offsets[rows])
 
     def cause(self) -> Cause:
         why = "one such loss would turn every weight to NaN"

@@ -1,21 +1,19 @@
 """From a config to checked rows. No weights are loaded and no device is touched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 
 from safetrain.checks.bad_rows import count_rows, judge, left_out
-from safetrain.checks.fixes import diagnose, tokenizer_against_table
+from safetrain.checks.fixes import COMMAND
 from safetrain.checks.rules.leaks import leaks_between
-from safetrain.checks.rules.meaning import PaddingMasked, meaning_rules
-from safetrain.checks.rules.ranges import FitsBudget, Rule, rules_for
-from safetrain.checks.scan import conventions, dataset_statistics, no_targets, scan
-from safetrain.commands.preflight.preprocessing_config import with_hints, with_preprocessing_config
+from safetrain.checks.scan import Scan
+from safetrain.checks.sources.encoded import EncodedRows, fixes_for_command
+from safetrain.commands.preflight.preprocessing_config import reading_options, with_preprocessing_config
 from safetrain.commands.reporting.samples import label_counts, length_histograms
-from safetrain.config.schema import Config
+from safetrain.config.schema import ChecksConfig, Config
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column
 from safetrain.data.holdout import hold_out
@@ -62,7 +60,7 @@ def prepare_rows(
     config: Config, locations: Mapping[str, Location], report: Report, found: list[Finding], purpose: Purpose = "train"
 ) -> Prepared:
     """Checking goes on past an error wherever it can, so that `found` gets every finding at once."""
-    sources = {split: open_source(location, with_hints(config, purpose)) for split, location in locations.items()}
+    sources = {split: open_source(location, reading_options(config, purpose)) for split, location in locations.items()}
     found += dict.fromkeys(note for source in sources.values() for note in source.notes)
     main, spec = next(iter(sources)), ModelSpec.load(config.model)
     if purpose != "train":
@@ -85,21 +83,23 @@ def prepare_rows(
     encoded = {split: task.encode(rows, cache) for split, rows in splits.items()}
     splits = {split: rows for split, (rows, _) in encoded.items()}
     report.lengths, report.label_counts = length_histograms(task, splits[main]), label_counts(task, splits)
-    scanned = scan(
-        splits, lambda rows: _rules(task, rows, limits), lambda rule, n: diagnose(rule, n, task, prober, limits)
-    )
+    fixes = fixes_for_command(task, prober, limits)
+    scan = Scan(fixes, tokenised_here=not task.tokenised)
+    for rows in splits.values():
+        scan.read(EncodedRows(task, rows, limits, bool(config.collator)))
+    scanned = [_waived(violation, config.checks) for violation in scan.violations()]
     for split, (rows, own) in encoded.items():
-        violations += [*own, *scanned[split]]
-        splits[split] = without(rows, [*own, *scanned[split]])
+        of_split = [*own, *(violation for violation in scanned if violation.split == split)]
+        violations += of_split
+        splits[split] = without(rows, of_split)
         lost = np.setdiff1d(rows.places, splits[split].places)
         records[split] = records[split].select(~np.isin(records[split].places, lost))
 
     found += _account(records, splits, violations, config, report)
-    found += tokenizer_against_table(task, limits, found)
+    found += fixes.tokenizer_too_large(found)
     if not any(finding.severity == "error" for finding in found):
         _require_rows(splits, [], config, found)
-        found += [finding for rows in splits.values() for finding in no_targets(rows)]
-        found += dataset_statistics(task, splits[main]) if purpose != "predict" else []
+        found += scan.findings(splits) if purpose != "predict" else []
         task.begin(splits[main], limits)
     return Prepared(
         task,
@@ -171,33 +171,23 @@ def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[F
     return prober, limits, probed
 
 
-def _rules(task: Task, rows: Rows, limits: Limits) -> list[Rule]:
-    columns = [*task.input_columns(rows), *(name for name in rows.columns if name == "special_tokens_mask")]
-    lists = [name for name in columns if pa.types.is_nested(rows.batches[0].schema.field(name).type)]
-    rules = rules_for(columns, task.per_token(lists), limits, task.has_targets)
-    if task.tokenised and not task.config.collator:
-        known = conventions(task)
-        rules += meaning_rules(columns, known) + ([PaddingMasked("input_ids", known)] if known.pad is not None else [])
-    data = task.config.data
-    for column, key, asked, limit in (
-        ("input_ids", "data.max_length", data.max_length, limits.max_length),
-        ("labels", "data.max_target_length", data.max_target_length, limits.max_target_length),
-    ):
-        if task.tokenised and asked != "auto" and (limit is None or asked < limit):
-            rules.append(FitsBudget(column, Bound(asked), key))
-    return rules
+def _waived(violation: Violation, checks: ChecksConfig) -> Violation:
+    """The rows of a waived rule stay, and the waiver then makes a note of its finding."""
+    if violation.cause.code not in checks.allow or violation.rule is None or violation.cause.setting == COMMAND.resize:
+        return violation
+    return replace(violation, cause=replace(violation.rule.cause(), severity="warning"))
 
 
 def _account(
     records: Mapping[str, Rows], splits: Mapping[str, Rows], violations: list[Violation], config: Config, report: Report
 ) -> list[Finding]:
-    """Count each split's rows in the report, and turn the faults into findings."""
+    """Count each split's rows in the report, and turn the violations into findings."""
     gone = left_out(violations)
     total = count_rows(gone) + sum(map(len, records.values()))
     findings = judge(violations, next(iter(splits.values())), total, config.checks)
     refused = any(finding.severity == "error" for finding in findings)
     for split, rows in records.items():
-        own = [violation for violation in gone if violation.rows.split == split]
+        own = [violation for violation in gone if violation.split == split]
         # Bad rows are skipped only if the run goes ahead without them.
         skipped = count_rows([violation for violation in own if violation.drops or not refused])
         report.splits[split] = {"rows": len(rows) + count_rows(own) - skipped, "skipped": skipped}

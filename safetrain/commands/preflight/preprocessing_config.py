@@ -6,6 +6,7 @@ from typing import Any
 from safetrain.config.schema import Config, DataConfig
 from safetrain.data.columns import is_tokenised
 from safetrain.data.names import TEXT_PAIRS, named_pair, normalised
+from safetrain.data.readers.options import ReadingOptions
 from safetrain.data.source import Source
 from safetrain.findings import refusal, usage_error
 from safetrain.findings.text import override
@@ -19,12 +20,13 @@ from safetrain.tasks.preprocessing.classes import declared_names
 _COLUMNS = ("text", "text_pair", "label", "target", "media")
 
 
-def with_hints(config: Config, purpose: Purpose) -> DataConfig:
+def reading_options(config: Config, purpose: Purpose) -> ReadingOptions:
     """The settings to open a file with. The names of the training columns help to tell a header from a row."""
     preprocessing_config = load_preprocessing_config(config.model) if purpose != "train" else {}
-    return config.data.model_copy(
+    hinted = config.data.model_copy(
         update={key: getattr(config.data, key) or preprocessing_config.get(key) for key in _COLUMNS}
     )
+    return ReadingOptions.of(hinted)
 
 
 def with_preprocessing_config(config: Config, spec: ModelSpec, source: Source, purpose: Purpose) -> Config:

@@ -95,7 +95,7 @@ def run_preflight(session: Session) -> Preflight:
         session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
         preflight = Preflight(prepared, job, hardware, built)
         found += built.findings
-        found += collate.survey(job.splits, config.train.batch_size) if isinstance(collate, CustomCollator) else []
+        found += collate.scan(job.splits, config.train.batch_size) if isinstance(collate, CustomCollator) else []
         if hardware.precision == "fp16" and config.model.pretrained and task.spec.config.dtype == torch.bfloat16:
             found.append(bf16_in_fp16("train.precision=bf16"))
         del built

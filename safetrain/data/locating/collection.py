@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safetrain.data.locating.splits import find_splits, has_card
+import yaml
+
+from safetrain.data.locating.splits import find_splits
 from safetrain.findings import usage_error
 from safetrain.findings.text import describe_error
 
@@ -33,8 +36,8 @@ def open_folder(root: Path, subset: str | None) -> Collection:
         except (ValueError, KeyError, TypeError):
             raise usage_error(f"{index} is damaged", "write the folder again with save_to_disk") from None
         return Collection(str(root), {name: [name] for name in names}, fetch, declared=True)
-    card = _card(root)
-    return Collection(str(root), find_splits(str(root), files_under(root), card, subset), fetch, has_card(card))
+    configs = _configs(root)
+    return Collection(str(root), find_splits(str(root), files_under(root), configs, subset), fetch, bool(configs))
 
 
 def open_hub(name: str, subset: str | None) -> Collection:
@@ -51,7 +54,7 @@ def open_hub(name: str, subset: str | None) -> Collection:
         names = hub.list_repo_files(name, repo_type="dataset", revision=root.name)
     except Exception:  # With no network, what an earlier run fetched will do.
         names = files_under(root)
-    card = _card(root)
+    configs = _configs(root)
 
     def fetch(wanted: list[str]) -> list[Path]:
         # A table of images or audio clips names files beside it.
@@ -62,7 +65,7 @@ def open_hub(name: str, subset: str | None) -> Collection:
             snapshot([*wanted, *beside], revision=root.name)
         return [root / each for each in wanted]
 
-    return Collection(name, find_splits(name, names, card, subset), fetch, has_card(card))
+    return Collection(name, find_splits(name, names, configs, subset), fetch, bool(configs))
 
 
 def files_under(root: Path) -> list[str]:
@@ -75,9 +78,17 @@ def files_under(root: Path) -> list[str]:
     return names
 
 
-def _card(root: Path) -> str:
-    card = root / "README.md"
-    return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
+def _configs(root: Path) -> list[dict[str, Any]]:
+    """Returns the subsets that the data set's card declares. A README that is no card declares none."""
+    if not (root / "README.md").is_file():
+        return []
+    from huggingface_hub import metadata_load
+
+    try:
+        configs = (metadata_load(root / "README.md") or {}).get("configs")
+    except (ValueError, yaml.YAMLError):
+        return []
+    return [each for each in configs if isinstance(each, dict)] if isinstance(configs, list) else []
 
 
 @contextmanager

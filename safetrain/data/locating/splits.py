@@ -6,8 +6,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import yaml
-
 from safetrain.data.media_kinds import main_medium, medium_of
 from safetrain.findings import usage_error
 from safetrain.findings.text import listed, override
@@ -32,10 +30,12 @@ def is_data(name: str) -> bool:
     return _NOT_DATA.search(name) is None
 
 
-def find_splits(source: str, names: list[str], card: str, subset: str | None) -> dict[str, list[str]]:
-    """`names` are paths from the root, and `card` is the text of README.md. Files with no split are all `train`."""
+def find_splits(
+    source: str, names: list[str], configs: list[dict[str, Any]], subset: str | None
+) -> dict[str, list[str]]:
+    """`names` are paths from the root, and `configs` are the card's. Files with no split are all `train`."""
     names = sorted(filter(is_data, names))
-    if configs := _configs(card):
+    if configs:
         return _from_card(source, names, configs, subset)
     if subset is not None and (inside := [name for name in names if name.startswith(f"{subset}/")]):
         names = inside
@@ -71,16 +71,6 @@ def _split_of(path: PurePosixPath, by_file: bool) -> str | None:
     return found[0] if found else None
 
 
-def _configs(card: str) -> list[dict[str, Any]]:
-    match = re.match(r"\s*---\s*\n(.*?)\n---", card, re.DOTALL)
-    try:
-        header = yaml.safe_load(match[1]) if match else None
-    except yaml.YAMLError:
-        return []
-    configs = header.get("configs") if isinstance(header, dict) else None
-    return [each for each in configs if isinstance(each, dict)] if isinstance(configs, list) else []
-
-
 def _from_card(
     source: str, names: list[str], configs: list[dict[str, Any]], subset: str | None
 ) -> dict[str, list[str]]:
@@ -91,7 +81,7 @@ def _from_card(
         raise usage_error(f"{source} {what}", ", or ".join(override("data.subset", name) for name in list(known)[:6]))
     folder = f"{str(config['data_dir']).strip('/')}/" if "data_dir" in config else ""
     if not (files := config.get("data_files")):
-        return find_splits(source, [name for name in names if name.startswith(folder)], "", None)
+        return find_splits(source, [name for name in names if name.startswith(folder)], [], None)
     entries = [each if isinstance(each, dict) else {"path": each} for each in _as_list(files)]
     splits: dict[str, list[str]] = defaultdict(list)
     for entry in entries:
@@ -99,10 +89,6 @@ def _from_card(
             matched = [name for name in names if fnmatchcase(name, folder + str(pattern).replace("**/", "*"))]
             splits[usual_name(str(entry.get("split", "train")))] += matched
     return dict(splits)
-
-
-def has_card(card: str) -> bool:
-    return bool(_configs(card))
 
 
 def _as_list(value: Any) -> list[Any]:

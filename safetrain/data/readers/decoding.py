@@ -1,40 +1,35 @@
 """A text file, compressed or not, as lines."""
 
-import bz2
-import gzip
 import io
-import lzma
+import os
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO
+
+from xopen import xopen
 
 from safetrain.data.readers.bounds import LINE_CHARACTERS
 from safetrain.findings import Example, SafetrainError, refusal
 from safetrain.findings.text import describe_error
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[io.BufferedReader]:
+def unpacked(path: Path) -> Iterator[IO[bytes]]:
     """The file's bytes, through whatever compression its first ones announce."""
-    with path.open("rb") as stream:
-        start = stream.read(10)
-    opener = next((each for magic, each in _OPENERS.items() if re.match(magic, start)), open)
     try:
-        with opener(path, "rb") as stream:
+        # Given a file with no name, xopen goes by its first bytes and not by its ending.
+        with open(os.open(path, os.O_RDONLY), "rb") as file, xopen(file, "rb", threads=0) as stream:  # noqa: PTH123
             yield stream
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise refusal("unreadable-data", f"{path} is damaged", "copy it again", describe_error(error)) from None
+    except Exception as error:
+        # Each of xopen's decompressors has an error type of its own.
+        if isinstance(error, OSError | EOFError) or re.search("zlib|lzma|zstd|igzip", type(error).__module__):
+            raise refusal("unreadable-data", f"{path} is damaged", "copy it again", describe_error(error)) from None
+        raise
 
 
 @dataclass(frozen=True)

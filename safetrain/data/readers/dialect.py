@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from safetrain.config.schema import DataConfig
 from safetrain.data.readers.bounds import CELL_CHARACTERS
 from safetrain.data.readers.decoding import TextFile
+from safetrain.data.readers.options import ReadingOptions
 from safetrain.data.readers.table import is_blank, names_columns
 from safetrain.findings.text import override
 
@@ -49,19 +49,19 @@ def is_table(lines: list[str]) -> bool:
     return any(_fit(records) >= 0.9 and names_columns(records[0]) > 1 for records in tables)
 
 
-def find_dialect(file: TextFile, data: DataConfig, usual_delimiter: str) -> Dialect:
+def find_dialect(file: TextFile, options: ReadingOptions, usual_delimiter: str) -> Dialect:
     lines = sample_lines(file)
     hint = SEPARATOR_HINT.fullmatch(lines[0]) if lines else None
-    lines = lines[bool(hint) if data.skip_lines == "auto" else data.skip_lines :]
-    if data.delimiter is not None:
-        delimiter = data.delimiter if len(data.delimiter) == 1 else "\t"
+    lines = lines[bool(hint) if options.skip_lines == "auto" else options.skip_lines :]
+    if options.delimiter is not None:
+        delimiter = options.delimiter if len(options.delimiter) == 1 else "\t"
     else:
-        delimiter = hint[1] if hint else _find_delimiter(file, lines, data, usual_delimiter)
-    dialect = _with_quoting(delimiter, lines, data)
+        delimiter = hint[1] if hint else _find_delimiter(file, lines, options, usual_delimiter)
+    dialect = _with_quoting(delimiter, lines, options)
     # Apostrophes pair up by chance far more often than double quotes do.
-    is_doubtful = dialect.quote == "'" and data.quote is None and not lines[0].startswith("'")
+    is_doubtful = dialect.quote == "'" and options.quote is None and not lines[0].startswith("'")
     if is_doubtful and _fit(_records(Dialect(delimiter), lines)) == 1:
-        fix = f"""{override("data.quote", "'")} if they enclose cells, or {override("data.quote", '"')}"""
+        fix = f"""{override("options.quote", "'")} if they enclose cells, or {override("options.quote", '"')}"""
         raise file.unreadable(1, "has apostrophes that may be quotes or text", fix)
     return dialect
 
@@ -83,8 +83,8 @@ def _fit(records: list[list[str]]) -> float:
     return count / len(records[top:]) if width > 1 else 0.0
 
 
-def _find_delimiter(file: TextFile, lines: list[str], data: DataConfig, usual: str) -> str:
-    tables = {each: _records(_with_quoting(each, lines, data), lines) for each in _SEPARATORS}
+def _find_delimiter(file: TextFile, lines: list[str], options: ReadingOptions, usual: str) -> str:
+    tables = {each: _records(_with_quoting(each, lines, options), lines) for each in _SEPARATORS}
     # A header of known names settles it, however many rows below it are malformed.
     named = {each: max(map(names_columns, records[:_TOP_ROWS]), default=0) for each, records in tables.items()}
     scores = {each: (named[each] > 1, _fit(records)) for each, records in tables.items()}
@@ -95,9 +95,9 @@ def _find_delimiter(file: TextFile, lines: list[str], data: DataConfig, usual: s
     return best[0] if best else usual
 
 
-def _with_quoting(delimiter: str, lines: list[str], data: DataConfig) -> Dialect:
-    if data.quote is not None:
-        return Dialect(delimiter, None if data.quote == "none" else data.quote)
+def _with_quoting(delimiter: str, lines: list[str], options: ReadingOptions) -> Dialect:
+    if options.quote is not None:
+        return Dialect(delimiter, None if options.quote == "none" else options.quote)
     text = "".join(lines)
     double, single = (_Quoting.of(text, delimiter, quote) for quote in "\"'")
     if not single.stray and single.is_deliberate and (double.stray or not double.enclosed or single.holds_other):

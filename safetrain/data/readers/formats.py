@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from safetrain.config.schema import DataConfig
 from safetrain.data.cache import cache_key
 from safetrain.data.locating.locate import Location
 from safetrain.data.media_kinds import main_medium
@@ -17,6 +16,7 @@ from safetrain.data.readers.encoding import open_text
 from safetrain.data.readers.json_document import is_document, read_json_document
 from safetrain.data.readers.linewise import read_aligned, read_json_lines, read_plain_text
 from safetrain.data.readers.media_files import open_media
+from safetrain.data.readers.options import ReadingOptions
 from safetrain.data.readers.spreadsheet import open_sheet
 from safetrain.data.readers.table import Line, find_table
 from safetrain.data.readers.typed import open_parquet, open_saved
@@ -31,49 +31,50 @@ _ENDINGS = {
     **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2", ".bio"), "conll"),
 }
 _MAGIC = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx", b"\xd0\xcf\x11\xe0": "xlsx"}
-_HOW_TO_READ = {"format", "delimiter", "quote", "header", "encoding", "skip_lines", "sheet", "subset"}
 
 
-def open_source(location: Location, data: DataConfig) -> Source:
+def open_source(location: Location, options: ReadingOptions) -> Source:
     """Open a split, and refuse it if it has no rows."""
-    key = cache_key(location.digest, data.model_dump(include=_HOW_TO_READ))
+    key = cache_key(location.digest, replace(options, expected_columns=()))
     if main_medium(location.files):
         source = open_media(str(location.path), location.files, key)
     elif location.parts:
-        source = _joined(str(location.path), key, [_open(path, None, data, key) for path in location.parts])
+        source = _joined(str(location.path), key, [_open(path, None, options, key) for path in location.parts])
     else:
-        source = _open(location.path, location.target_path, data, key)
+        source = _open(location.path, location.target_path, options, key)
     if not source.preview.rows:
         raise refusal("empty-data", f"{source.file} has no rows", "check the path, and that the file was saved whole")
     return source
 
 
-def _open(path: Path, target: Path | None, data: DataConfig, key: str) -> Source:
+def _open(path: Path, target: Path | None, options: ReadingOptions, key: str) -> Source:
     if path.is_dir():
         return open_saved(path, key)
-    kind = _binary_kind(path) if data.format == "auto" else data.format
+    kind = _binary_kind(path) if options.format == "auto" else options.format
     if kind == "parquet":
         return open_parquet(path, key)
     if kind == "xlsx":
-        name, lines = open_sheet(path, data.sheet)
-        return _from_table(path, key, [f"sheet {name}"], lines, data, [])
-    file, notes = open_text(path, data.encoding)
+        name, lines = open_sheet(path, options.sheet)
+        return _from_table(path, key, [f"sheet {name}"], lines, options, [])
+    file, notes = open_text(path, options.encoding)
     if target is not None:
-        targets, more = open_text(target, data.encoding)
+        targets, more = open_text(target, options.encoding)
         return _source(path, key, "line-aligned text", partial(read_aligned, file, targets), [*notes, *more])
-    kind = kind or _text_kind(file, data)
+    kind = kind or _text_kind(file, options)
     readers = {
         "jsonl": ("JSON Lines", partial(read_json_lines, file)),
-        "json": ("JSON", partial(read_json_document, file, data.subset)),
+        "json": ("JSON", partial(read_json_document, file, options.subset)),
         "conll": ("CoNLL", partial(read_conll, file)),
         "text": ("plain text", partial(read_plain_text, file)),
     }
     if kind in readers:
         return replace(_source(path, key, *readers[kind], notes), is_plain_text=kind == "text")
-    dialect = find_dialect(file, data, "\t" if kind == "tsv" else ",")
+    dialect = find_dialect(file, options, "\t" if kind == "tsv" else ",")
     traits = [{",": "CSV", "\t": "TSV"}.get(dialect.delimiter, f"cells split at {dialect.delimiter!r}")]
     traits += {'"': [], None: ["quotes are text"]}.get(dialect.quote, [f"quoted with {dialect.quote}"])
-    return _from_table(path, key, traits, partial(read_delimited, file, dialect, data.quote is not None), data, notes)
+    return _from_table(
+        path, key, traits, partial(read_delimited, file, dialect, options.quote is not None), options, notes
+    )
 
 
 def _source(path: Path, key: str, form: str, read: Callable[[], Iterator[Record]], notes: list[Finding]) -> Source:
@@ -85,10 +86,10 @@ def _from_table(
     key: str,
     traits: list[str],
     lines: Callable[[int], Iterator[Line]],
-    data: DataConfig,
+    options: ReadingOptions,
     notes: list[Finding],
 ) -> Source:
-    table, more = find_table(path, lines, data)
+    table, more = find_table(path, lines, options)
     form = ", ".join([traits[0], *([] if table.header else ["no header"]), *traits[1:]])
     return _source(path, cache_key(key, table.skip), form, table.records, [*notes, *more])
 
@@ -96,19 +97,17 @@ def _from_table(
 def _binary_kind(path: Path) -> str | None:
     with path.open("rb") as stream:
         start = stream.read(4)
-    if start == b"\x28\xb5\x2f\xfd":
-        raise unreadable(path, None, "is compressed with zstd", "unpack it, or use gzip, bzip2 or xz")
     return _MAGIC.get(start, "parquet" if path.suffix.lower() == ".parquet" else None)
 
 
-def _text_kind(file: TextFile, data: DataConfig) -> str:
-    name = Path(file.path.stem) if file.path.suffix.lower() in (".gz", ".bz2", ".xz") else file.path
+def _text_kind(file: TextFile, options: ReadingOptions) -> str:
+    name = Path(file.path.stem) if file.path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst") else file.path
     kind = _ENDINGS.get(name.suffix.lower())
     with unpacked(file.path) as stream:
         start = "".join(stream.read(4096).decode(file.encoding, errors="replace").removeprefix("\ufeff").split())
     if kind == "any json" or (kind is None and start.startswith(('{"', '[{"'))):
         return "json" if is_document(file) and (name.suffix.lower() != ".jsonl" or start[:1] == "[") else "jsonl"
-    if kind in ("csv", "conll") or data.delimiter is not None:
+    if kind in ("csv", "conll") or options.delimiter is not None:
         return kind or "csv"
     lines = sample_lines(file)
     return "conll" if is_conll(lines) else kind or ("tsv" if is_table(lines) else "text")

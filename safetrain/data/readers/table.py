@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from safetrain.config.schema import DataConfig
 from safetrain.data.names import KNOWN_NAMES, normalised
 from safetrain.data.readers.decoding import unreadable
+from safetrain.data.readers.options import ReadingOptions
 from safetrain.data.source import Record
 from safetrain.findings import Example, Finding
 from safetrain.findings.text import counted, shorten
@@ -67,31 +67,33 @@ def names_columns(cells: list[str]) -> int:
     return len({normalised(cell) for cell in cells if len(cell) < 40} & KNOWN_NAMES)
 
 
-def find_table(path: Path, lines: Callable[[int], Iterator[Line]], data: DataConfig) -> tuple[Table, list[Finding]]:
-    skip, notes = 0 if data.skip_lines == "auto" else data.skip_lines, []
+def find_table(
+    path: Path, lines: Callable[[int], Iterator[Line]], options: ReadingOptions
+) -> tuple[Table, list[Finding]]:
+    skip, notes = 0 if options.skip_lines == "auto" else options.skip_lines, []
     sample = list(islice(lines(skip), _SAMPLE_ROWS))
     if not sample:
         return Table(path, lines, skip, header=False), []
-    if data.skip_lines == "auto" and (titles := _count_titles(path, sample, data)):
+    if options.skip_lines == "auto" and (titles := _count_titles(path, sample, options)):
         where = Example(file=str(path), line=sample[0][0], detail=shorten(" ".join(sample[0][1]).strip()))
         skip, sample = sample[titles][0] - 1, sample[titles:]
         message = f"the table in {path} starts on line {skip + 1}, and what is above it is taken for a title"
         notes.append(Finding("reading-assumed", "note", message, examples=(where,)))
-    header = _has_header([cells for _, cells in sample], data) if data.header == "auto" else data.header
+    header = _has_header([cells for _, cells in sample], options) if options.header == "auto" else options.header
     if header is None:
         fix = "data.header=true if it does; otherwise set that to false, or data.skip_lines if it is a title"
         raise unreadable(path, sample[0][0], "starts with a row that may or may not name the columns", fix)
     return Table(path, lines, skip, header), notes
 
 
-def _count_titles(path: Path, sample: list[Line], data: DataConfig) -> int:
+def _count_titles(path: Path, sample: list[Line], options: ReadingOptions) -> int:
     """Rows above a clear header are titles. Above anything else they may be data, so the user is asked."""
     records = [cells for _, cells in sample]
-    top, asked = records[:_TITLE_ROWS], _asked(data)
+    top, asked = records[:_TITLE_ROWS], set(options.expected_columns)
     named = [names_columns(cells) + sum(cell.strip() in asked for cell in cells) for cells in top]
     if named[0] and (named[0] > 1 or len(top[0]) > 1) and named[0] == max(named):
         return 0
-    if max(named) > 1 and data.header is not False:
+    if max(named) > 1 and options.header is not False:
         return named.index(max(named))
     width, count = Counter(map(len, records[1:] or records)).most_common(1)[0]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in top]
@@ -101,9 +103,9 @@ def _count_titles(path: Path, sample: list[Line], data: DataConfig) -> int:
         for cells, n in zip(top, filled, strict=True)
     ]
     titles = sparse.index(False) if False in sparse else 0
-    if titles and data.header is not False and _has_header(records[titles:], data):
+    if titles and options.header is not False and _has_header(records[titles:], options):
         return titles
-    if titles and (len(top[0]) < width or data.header is not False):
+    if titles and (len(top[0]) < width or options.header is not False):
         fix = f"data.skip_lines={sample[titles][0] - 1} if that is a title; otherwise complete the row"
         raise unreadable(path, sample[0][0], "starts with a row that has fewer cells than the rest", fix)
     if width > 1 and count > len(records) / 2 and not is_blank(top[0][width:]) and not named[0]:
@@ -112,16 +114,10 @@ def _count_titles(path: Path, sample: list[Line], data: DataConfig) -> int:
     return 0
 
 
-def _asked(data: DataConfig) -> set[str]:
-    given = [data.text, data.text_pair, data.label, data.target, data.media, data.group]
-    names = [name for each in given for name in (each if isinstance(each, list) else [each])]
-    return {name for name in names if name and not name.isdigit()}
-
-
-def _has_header(records: list[list[str]], data: DataConfig) -> bool | None:
+def _has_header(records: list[list[str]], options: ReadingOptions) -> bool | None:
     first = [cell.strip() for cell in records[0]]
     body = [record for record in records[1:] if len(record) >= len(first)]
-    if {normalised(name) for name in _asked(data)} & {normalised(cell) for cell in first}:
+    if {normalised(name) for name in set(options.expected_columns)} & {normalised(cell) for cell in first}:
         return True
     votes = {_vote(cell, [record[i].strip() for record in body]) for i, cell in enumerate(first) if cell} - {None}
     named = [normalised(cell) in KNOWN_NAMES for cell in first]

@@ -111,7 +111,7 @@ def _template(name: str) -> jinja2.Template:
         return "\n".join(map(printable, value.split("\n"))) if type(value) is str else "" if value is None else value
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("safetrain.findings", "templates"),
+        loader=jinja2.PackageLoader("safetrain.findings.render", "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=as_text,

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from safetrain.library_internals import forget_compilation, remove_device_map_hook, uncompiled
+
 # A longer list in a module is data that it keeps, and no part of its structure.
 _LONGEST_CONTAINER = 10_000
 
@@ -35,12 +37,10 @@ def weightless(model: nn.Module) -> Any:
             return nn.Parameter(torch.zeros((), dtype=dtype).expand(whole_shape(tensor)), requires_grad=False)
         return torch.zeros(tensor.shape, dtype=dtype) if tensor.is_meta else tensor.detach().to("cpu", dtype, copy=True)
 
-    prober = _Copier(stand_in, on_cpu=True).copy(model)
-    for module in prober.modules():
-        # accelerate's device maps send each layer's inputs to its GPU from a forward of their own.
-        if vars(module).pop("_hf_hook", None) is not None:
-            vars(module).pop("forward", None)
-    return prober
+    made = _Copier(stand_in, on_cpu=True).copy(model)
+    for module in made.modules():
+        remove_device_map_hook(module)
+    return made
 
 
 def sharing_weights(model: nn.Module) -> Any:
@@ -92,11 +92,11 @@ class _Copier:
     def _module(self, module: Any) -> Any:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             return _Wrapper(self.copy(module.module))
-        if isinstance(compiled := dict(module.named_children()).get("_orig_mod"), nn.Module):
-            return self.copy(compiled)
+        if (inner := uncompiled(module)) is not None:
+            return self.copy(inner)
         made = self._made[id(module)] = object.__new__(type(module))
         vars(made).update({name: self.copy(value) for name, value in vars(module).items()})
-        vars(made).pop("_compiled_call_impl", None)  # Left by module.compile(), and bound to the original.
+        forget_compilation(made)
         return made
 
     def _other(self, value: Any) -> Any:

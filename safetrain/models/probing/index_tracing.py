@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from safetrain.library_internals import base_of_view
+
 # Operations by name. These keep every value as it is.
 _KEEPING = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "detach", "to", "cpu", "cuda"}
 _KEEPING |= {"long", "int", "float", "type", "type_as", "t", "transpose", "permute", "expand", "view_as", "pad"}
@@ -47,8 +49,9 @@ class IndexTracer:
         trace = Trace(sources, keeps and self.of(parents[0]).unchanged)
         for tensor in results:
             self._known[tensor] = trace
-            if written and tensor._base is not None:
-                self._known[tensor._base] = Trace(sources | self.of(tensor._base).sources)
+            base = base_of_view(tensor) if written else None
+            if base is not None:
+                self._known[base] = Trace(sources | self.of(base).sources)
 
 
 def _shifts_at_most(tensor: Tensor, index: Any, result: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""A weightless copy of a text model on the CPU, and valid rows of any size to try on it."""
+"""Made-up rows for a model whose limits are to be found."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -21,14 +21,17 @@ SHORT = 16
 Construct = Callable[[HfConfig], nn.Module]
 
 
-class Prober(ModelCopy):
+class Prober:
+    """Runs valid rows of any size through a weightless copy of a model."""
+
     def __init__(self, model: nn.Module, head: Head, construct: Construct | None = None) -> None:
         """`construct` builds the same kind of model from another config."""
-        super().__init__(model, _call_with_ids)
-        self.head, self.construct, self.config = head, construct, config_of(self.model)
+        self.copy = ModelCopy(model, _call_with_ids)
+        self.run = self.copy.run
+        self.head, self.construct, self.config = head, construct, config_of(self.copy.model)
         self.fixed = frozenset(name for name, each in model.named_parameters() if not each.requires_grad)
         if head.reads_text:
-            self.shorten(lambda: self.run(self.inputs(), positions=()))
+            self.copy.shorten(lambda: self.run(self.inputs(), positions=()))
 
     @classmethod
     def from_config(cls, config: HfConfig, head: Head, construct: Construct) -> "Prober":
@@ -43,7 +46,7 @@ class Prober(ModelCopy):
         for targets in ("words", "class", "scores", "span"):
             prober.head = Head("", "", targets)
             if prober.run(prober.inputs()).error is None:
-                prober.shorten(lambda: prober.run(prober.inputs(), positions=()))
+                prober.copy.shorten(lambda: prober.run(prober.inputs(), positions=()))
                 break
         return prober
 

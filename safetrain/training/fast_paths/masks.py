@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 from torch import Tensor
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 
 @dataclass
@@ -56,15 +54,9 @@ class BatchMasks:
 _ACTIVE: ContextVar[BatchMasks | None] = ContextVar("masks", default=None)
 
 
-@cache
-def install() -> None:
-    """Wraps transformers' mask function for sdpa. Nothing changes outside `BatchMasks.active`."""
-    sdpa_mask = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
-
-    def build(*args: Any, **options: Any) -> Any:
-        masks = _ACTIVE.get()
-        if masks is None or args or options.get("attention_mask") is None:
-            return sdpa_mask(*args, **options)
-        return masks.build(sdpa_mask, options)
-
-    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = build
+def build(sdpa_mask: Callable[..., Tensor | None], *args: Any, **options: Any) -> Tensor | None:
+    """Stands in for transformers' `sdpa_mask`."""
+    masks = _ACTIVE.get()
+    if masks is None or args or options.get("attention_mask") is None:
+        return sdpa_mask(*args, **options)
+    return masks.build(sdpa_mask, options)

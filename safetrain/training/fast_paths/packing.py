@@ -6,16 +6,15 @@ Attention is transformers' own too, run on groups of rows of like length with th
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from safetrain.data.rows import Ints
+from safetrain.library_internals import attention_implementation
 from safetrain.models.calling import bare
 from safetrain.models.layers import stacks
 from safetrain.tasks.core.batch import to_device
@@ -83,13 +82,13 @@ def layers_to_pack(model: nn.Module) -> list[nn.Module]:
     core = bare(model)
     config, found = core.config, list(stacks(core))
     drops = any(value for key, value in config.to_dict().items() if key.endswith("layerdrop"))
-    suits = core.is_backend_compatible() and config._attn_implementation == "sdpa" and not config.is_encoder_decoder
+    uses_sdpa = attention_implementation(config) == "sdpa"
+    suits = core.is_backend_compatible() and uses_sdpa and not config.is_encoder_decoder
     return found[0] if suits and not drops and len(found) == 1 else []
 
 
 def install(layers: list[nn.Module]) -> None:
     """Nothing changes for a call without the keyword."""
-    _take_over_attention()
     for layer in layers:
         layer.register_forward_pre_hook(_pack, with_kwargs=True)
     layers[-1].register_forward_hook(_unpack, with_kwargs=True)
@@ -114,29 +113,32 @@ def _padded(tokens: Tensor, places: Tensor | None, rows: int, width: int) -> Ten
     return torch.unflatten(tokens, 0, (rows, width))
 
 
-@cache
-def _take_over_attention() -> None:
-    """Under its own name, since models choose their masks by it and an export would record another."""
-    plain: Callable[..., Any] = ALL_ATTENTION_FUNCTIONS["sdpa"]
-
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-        if (packing := options.pop(KEYWORD, None)) is None:
-            return plain(module, query, key, value, attention_mask, **options)
-        last_layer.after_attention(packing.read)
-        tokens = [each[0].transpose(0, 1) for each in (query, key, value)]
-        # The kernel takes no mask, and some models keep their window or their chunks nowhere else.
-        if packing.masks and packing.masks.hides_only_padding(attention_mask) and not options.get("dropout"):
-            return _varlen_attention(module, tokens, packing, options)[None], None
-        outputs = []
-        for group, *parts in zip(packing.groups, *(each.split(packing.sizes) for each in tokens), strict=True):
-            count, width = group.rows.stop - group.rows.start, group.width
-            padded = [_padded(part, group.places, count, width).transpose(1, 2) for part in parts]
-            mask = None if attention_mask is None else attention_mask[group.rows, :, :width, :width]
-            output = plain(module, *padded, mask, **options)[0].flatten(0, 1)
-            outputs.append(output if group.places is None else output.index_select(0, group.places))
-        return torch.cat(outputs)[None], None
-
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
+def attend(
+    sdpa: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    """Stands in for transformers' `sdpa` attention function."""
+    packing = options.pop(KEYWORD, None)
+    if packing is None:
+        return sdpa(module, query, key, value, attention_mask, **options)
+    last_layer.after_attention(packing.read)
+    tokens = [each[0].transpose(0, 1) for each in (query, key, value)]
+    # The kernel takes no mask, and some models keep their window or their chunks nowhere else.
+    if packing.masks and packing.masks.hides_only_padding(attention_mask) and not options.get("dropout"):
+        return _varlen_attention(module, tokens, packing, options)[None], None
+    outputs = []
+    for group, *parts in zip(packing.groups, *(each.split(packing.sizes) for each in tokens), strict=True):
+        count = group.rows.stop - group.rows.start
+        padded = [_padded(part, group.places, count, group.width).transpose(1, 2) for part in parts]
+        mask = None if attention_mask is None else attention_mask[group.rows, :, : group.width, : group.width]
+        output = sdpa(module, *padded, mask, **options)[0].flatten(0, 1)
+        outputs.append(output if group.places is None else output.index_select(0, group.places))
+    return torch.cat(outputs)[None], None
 
 
 def _varlen_attention(module: Any, tokens: list[Tensor], packing: Packing, options: dict[str, Any]) -> Tensor:

@@ -109,8 +109,6 @@ def install(model: HfModel, task: Task, config: Config) -> FastPaths:
     if layers:
         packing.install(layers)
     on_gpu = config.device == "cuda"
-    if on_gpu:
-        masks.install()
     head = target_head.install(model) if task.head.writes_words and not task.has_targets else None
     has_flash = on_gpu and config.train.precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
     return FastPaths(

@@ -1,0 +1,147 @@
+"""Scanning a user's own data sets, and keeping what only their collated batches can show."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from safetrain.checks.bad_rows import findings_of
+from safetrain.checks.behaviour.batch_checker import BatchChecker
+from safetrain.checks.behaviour.named_batch import NamedBatch
+from safetrain.checks.behaviour.padding import PaddingTest
+from safetrain.checks.rules.leaks import leak
+from safetrain.checks.rules.ranges import InTable
+from safetrain.checks.scan import Scan
+from safetrain.checks.sources.collated import Collate, CollatedRows
+from safetrain.data.violations import Violation
+from safetrain.findings import Example, Finding
+from safetrain.findings.text import listed
+
+# A batch with one of these still runs.
+STILL_RUNS = ("padding-in-loss", "labels-shifted", "answer-span-invalid")
+_ROWS_TO_TELL_ONE_CLASS = 16
+
+
+@dataclass
+class _Split:
+    classes: Counter[int] = field(default_factory=Counter)
+    first_of_class: dict[int, int] = field(default_factory=dict)
+    hashes: list[int] = field(default_factory=list)
+
+
+class CollatedScan:
+    """Of the first split it keeps, for the dry run, the first `batches_to_keep` valid batches and the largest."""
+
+    def __init__(self, checker: BatchChecker, batches_to_keep: int = 1) -> None:
+        self.checker = checker
+        self.valid: list[NamedBatch] = []
+        self.largest: NamedBatch | None = None
+        self.input_names: list[str] = []
+        self.highest_id = 0
+        self._batches_to_keep = batches_to_keep
+        self._fixes = checker.checked.fixes()
+        self._scan = Scan(self._fixes)
+        self._splits: dict[str, _Split] = {}
+        self._padding = PaddingTest(checker.checked)
+
+    def read(
+        self, split: str, groups: Iterable[list[Any]], collate: Collate, texts: Sequence[str] = ()
+    ) -> tuple[int, bool]:
+        """Returns the number of rows scanned, and whether the scan stopped early because too many were bad."""
+        self._splits[split] = _Split()
+        source = CollatedRows(split, groups, collate, self.checker, partial(self._add, split), texts)
+        return self._scan.read(source), source.stopped_early
+
+    def _add(self, split: str, batch: NamedBatch, violations: list[Violation], start: int) -> None:
+        seen = self._splits[split]
+        seen.hashes += [0] * (start - len(seen.hashes)) + _fingerprints(batch)
+        for place, label in enumerate(self._class_labels(batch)):
+            if label >= 0:
+                seen.classes[label] += 1
+                seen.first_of_class.setdefault(label, start + place)
+        if len(self._splits) > 1:
+            return
+        self.input_names = self.input_names or list(batch.tensors)
+        if "input_ids" in batch.integers:
+            self.highest_id = max(self.highest_id, int(batch.columns["input_ids"].values.max()))
+        if all(each.cause.severity != "error" or each.cause.code in STILL_RUNS for each in violations):
+            self._padding.add(batch, self.checker.conventions, Example(split, row=start))
+            if len(self.valid) < self._batches_to_keep:
+                self.valid.append(batch)
+            if self.largest is None or _size(batch) > _size(self.largest):
+                self.largest = batch
+
+    def _class_labels(self, batch: NamedBatch) -> list[int]:
+        """Where the loss takes one class a row, and nothing else. Those that it has no class for are -1."""
+        rules = [rule for rule in self.checker.rules if isinstance(rule, InTable) and rule.role == "labels"]
+        limits = {rule.column: rule.bound.limit for rule in rules}
+        if len(limits) != 1:
+            return []
+        [(name, limit)] = limits.items()
+        if name not in batch.tensors or batch.tensors[name].shape != (batch.count,):
+            return []
+        return [label if label < limit else -1 for label in batch.tensors[name].tolist()]
+
+    def training_rows_in(self, collated: Any) -> list[int]:
+        """Finds the rows of the training split that a batch was made of, where its tokens tell."""
+        hashes = self._splits["train"].hashes if "train" in self._splits else []
+        first_with = {mark: row for row, mark in reversed(list(enumerate(hashes))) if mark}
+        marks = _fingerprints(self.checker.checked.named(collated))
+        return [first_with[mark] for mark in marks if mark in first_with]
+
+    def findings(self) -> list[Finding]:
+        found = findings_of(self._scan.violations())
+        if self._splits:
+            found += [*self._padding.findings(), *self._classes(), *self._scan.findings(), *self._leaks()]
+        if self.checker.measures_classes:
+            why = "with num_labels=1 the model measures a distance, and does not choose a class"
+            fix = "set num_labels to the number of classes, or make the labels floats for a regression"
+            found.append(Finding("task-mismatch", "error", "integer labels go to a regression loss", fix, why))
+        return found + self._fixes.tokenizer_too_large(found)
+
+    def _leaks(self) -> Iterator[Finding]:
+        (_, train), *others = self._splits.items()
+        trained = np.array(train.hashes, np.uint64)
+        for split, seen in others:
+            yield from leak(split, np.array(seen.hashes, np.uint64), trained, partial(_row_of, split))
+
+    def _classes(self) -> Iterator[Finding]:
+        (first, train), *others = self._splits.items()
+        if len(train.classes) == 1 and train.classes.total() >= _ROWS_TO_TELL_ONE_CLASS:
+            message = f"every row of the {first} split has the same label, {next(iter(train.classes))}"
+            fix = "look at how the labels were made; the first rows of a sorted file are no sample"
+            yield Finding("suspicious-labels", "warning", message, fix, examples=(Example(first, row=0),))
+        for split, seen in others if train.classes else ():
+            new = sorted(set(seen.classes) - set(train.classes))
+            if new:
+                message = f"the {split} split has labels that no training row has: {listed(new)}"
+                row = seen.first_of_class[new[0]]
+                example = Example(split, row=row, value=str(new[0]), detail=f"has the label {new[0]}")
+                fix = "give labels their ids by one map for all splits"
+                yield Finding("suspicious-labels", "warning", message, fix, examples=(example,))
+
+
+def _row_of(split: str, row: int) -> Example:
+    return Example(split, row=row)
+
+
+def _fingerprints(batch: NamedBatch) -> list[int]:
+    """Returns a number for each row's tokens, whatever its padding; 0 where the row cannot be told."""
+    name = "input_ids" if "input_ids" in batch.tensors else next(iter(batch.tensors), "")
+    if not name or not batch.has_rows(name) or batch.tensors[name].dim() < 2:
+        return [0] * batch.count
+    cells = batch.columns[name]
+    mask = batch.columns.get("attention_mask")
+    rows = [
+        cells.row(at)[mask.row(at) != 0] if mask and cells.lines_up_with(mask) else cells.row(at)
+        for at in range(batch.count)
+    ]
+    return [xxhash.xxh3_64_intdigest(row.tobytes()) for row in rows]
+
+
+def _size(batch: NamedBatch) -> int:
+    return sum(each.numel() for each in batch.tensors.values())

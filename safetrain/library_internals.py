@@ -1,0 +1,93 @@
+"""Every private name of another library that safetrain uses, where there is no public one.
+
+tests/test_library_internals.py has a test for each, which fails when the library changes.
+"""
+
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+def multiply_all_(tensors: list[Tensor], factor: float) -> None:
+    """Launches one kernel for all tensors, as torch's own gradient clipping does."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def zero_all_(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
+def base_of_view(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+
+
+def hide_parameters(module: nn.Module) -> None:
+    """Makes a module's weights plain attributes, as nn.DataParallel does in its replicas."""
+    vars(module).update(module._parameters, _parameters={})
+
+
+def fix_replica(original: nn.Module, replica: nn.Module) -> None:
+    """Gives a replica of nn.DataParallel its parameters back, and methods and hooks of its own."""
+    state = vars(replica)
+    state["_parameters"] = {name: state["_former_parameters"].get(name) for name in original._parameters}
+    for name, value in list(state.items()):
+        if isinstance(value, MethodType) and value.__self__ is original:
+            # accelerate's mixed precision binds a forward to the original, which every replica would then run.
+            state[name] = MethodType(value.__func__, replica)
+        elif name.startswith("_forward_") and isinstance(value, dict):
+            # transformers adds its hooks for hidden states on first use; in a shared dict they would pile up.
+            state[name] = value.copy()
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """Returns the module inside a wrapper that torch.compile made, or None for any other module."""
+    return dict(module.named_children()).get("_orig_mod")
+
+
+def forget_compilation(copy: nn.Module) -> None:
+    """`module.compile()` leaves a call that is bound to the original."""
+    vars(copy).pop("_compiled_call_impl", None)
+
+
+def remove_device_map_hook(module: nn.Module) -> None:
+    """accelerate's device maps send each layer's inputs to its GPU from a forward of their own."""
+    if vars(module).pop("_hf_hook", None) is not None:
+        vars(module).pop("forward", None)
+
+
+def runs_under_accelerates_autocast(module: nn.Module) -> bool:
+    return "_original_forward" in vars(module)
+
+
+def was_loaded(parameter: Tensor) -> bool:
+    """Whether from_pretrained filled this weight from a checkpoint."""
+    return bool(getattr(parameter, "_is_hf_initialized", False))
+
+
+def attention_implementation(config: Any) -> str | None:
+    name: str | None = config._attn_implementation
+    return name
+
+
+def set_attention_implementation(config: Any, name: str | None) -> None:
+    """Does for a class that is built directly what the Auto classes do."""
+    config._attn_implementation = name
+
+
+def run_deepspeed_on_the_default_group(deepspeed: Any) -> None:
+    """DeepSpeed would clone the group, with torch's default time-out and out of the watchdog's sight."""
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+
+
+def link_zero_optimizer_state(zero_optimizer: Any) -> None:
+    """ZeRO 1 and 2 tie each weight to its state once, when only the first group of weights has any."""
+    if hasattr(zero_optimizer, "_hp_optimizer_states_linked"):
+        zero_optimizer._hp_optimizer_states_linked = False
+        zero_optimizer._lazy_init_hp_params_optimizer_state()

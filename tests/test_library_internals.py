@@ -1,0 +1,132 @@
+"""Each private name that safetrain uses still does what it is used for."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from accelerate import Accelerator
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch import nn
+
+import safetrain
+from safetrain import library_internals as internals
+from tests.support import models
+from tests.support.ranks import run_function
+from tests.support.replicas import pretend_two_devices
+
+
+def test_no_other_file_uses_a_private_name():
+    private = re.compile(r"(?<!self)(?<!cls)(?<!super\(\))\._(?!_|target_|exit\(|current_frames\()[a-z]\w*")
+    files = [path for path in Path(safetrain.__file__).parent.rglob("*.py") if path.name != "library_internals.py"]
+
+    assert [(path.name, name) for path in files for name in private.findall(path.read_text())] == []
+
+
+def test_many_tensors_change_at_once():
+    tensors = [torch.ones(2), torch.ones(3)]
+
+    internals.multiply_all_(tensors, 3)
+    assert torch.cat(tensors).tolist() == [3] * 5
+    internals.zero_all_(tensors)
+    assert not torch.cat(tensors).any()
+
+
+def test_a_view_knows_its_base():
+    base = torch.ones(4)
+
+    assert internals.base_of_view(base[1:]) is base
+    assert internals.base_of_view(base) is None
+
+
+def test_collectives_are_counted():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        before = internals.collectives_started(dist.group.WORLD)
+        dist.all_reduce(torch.ones(1))
+        assert internals.collectives_started(dist.group.WORLD) == before + 1
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_replicas_parameters_can_be_hidden_and_given_back(monkeypatch):
+    pretend_two_devices(monkeypatch)
+    layer = nn.Linear(2, 2)
+    replica = nn.parallel.replicate(layer, [0, 1])[1]
+    assert not list(replica.parameters())
+
+    internals.fix_replica(layer, replica)
+    internals.hide_parameters(layer)
+
+    assert len(list(replica.parameters())) == 2
+    assert not list(layer.parameters())
+    assert layer(torch.ones(2)).shape == (2,)
+
+
+def test_compilation_can_be_seen_through_and_undone():
+    layer = nn.Linear(2, 2)
+    assert internals.uncompiled(torch.compile(layer)) is layer
+    assert internals.uncompiled(layer) is None
+    layer.compile(backend=lambda *_: 1 / 0)
+
+    internals.forget_compilation(layer)
+
+    assert "_compiled_call_impl" in dir(nn.Module)
+    assert layer(torch.ones(2)).shape == (2,)
+
+
+def test_a_device_maps_hook_can_be_removed():
+    layer = add_hook_to_module(nn.Identity(), AlignDevicesHook("meta"))
+    assert layer(torch.ones(1)).is_meta
+
+    internals.remove_device_map_hook(layer)
+
+    assert not layer(torch.ones(1)).is_meta
+
+
+def test_loaded_weights_are_told_from_new_ones(bert):
+    model = hf.BertForSequenceClassification.from_pretrained(bert)
+
+    assert internals.was_loaded(model.bert.embeddings.word_embeddings.weight)
+    assert not internals.was_loaded(model.classifier.weight)
+
+
+def test_the_attention_implementation_is_the_models():
+    config = models.bert_config()
+    internals.set_attention_implementation(config, "eager")
+
+    model = hf.BertModel(config)
+
+    assert internals.attention_implementation(model.config) == "eager"
+    assert model(torch.ones(1, 2, dtype=torch.int64), output_attentions=True).attentions[0].shape == (1, 2, 2, 2)
+
+
+def prepare_with_accelerate():
+    layer = nn.Linear(2, 2)
+    assert not internals.runs_under_accelerates_autocast(layer)
+    assert internals.runs_under_accelerates_autocast(Accelerator(cpu=True, mixed_precision="bf16").prepare(layer))
+
+
+def ask_deepspeed_for_its_group():
+    import deepspeed
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    internals.run_deepspeed_on_the_default_group(deepspeed)
+    assert deepspeed.utils.groups._get_data_parallel_group() is dist.group.WORLD
+    # The tests that resume a ZeRO run show that linking works.
+    assert (
+        "_hp_optimizer_states_linked" in DeepSpeedZeroOptimizer._lazy_init_hp_params_optimizer_state.__code__.co_names
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "ranks"), [(prepare_with_accelerate, None), (ask_deepspeed_for_its_group, 1)])
+def test_in_a_process_of_its_own(script, ranks):
+    statuses, output = run_function(f"{__name__}:{script.__name__}", ranks)
+
+    assert statuses == [0], output
