@@ -134,7 +134,7 @@ def packed_rows_that_attend_to_each_other(folder):
 @run
 def metric_code_that_crashes(folder):
     parts = classifier(eval_dataset=rows.tokenised(8, 1), compute_metrics=lambda _: 1 / 0)
-    with mock.patch.object(Classification, "metrics", lambda *_: 1 / 0):
+    with mock.patch.object(Classification, "score_split", lambda *_: 1 / 0):
         return attempt(trainer(folder, parts, eval_strategy="epoch"), "ZeroDivision"), says(
             command(*job(folder)), "dry-run-failed"
         )

@@ -19,7 +19,7 @@ import transformers as hf
 
 from safetrain.cli.main import main
 from safetrain.commands.preflight import preparation
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from safetrain.training import loop
 from safetrain.training.plan import Plan
 from tests.support.gpu_faults import share_the_first_gpu
@@ -185,7 +185,7 @@ def scanning(settings, folder):
 
 def tokenising(settings, folder):
     seconds, (model, data) = [], (each.partition("=")[2] for each in settings[:2])
-    _timed(Task, "encode", seconds)
+    _timed(BaseTask, "encode", seconds)
     assert main(["prepare", *settings, *_usual(folder), "data.validation_fraction=0"]) == 0
     rows, tokenizer = datasets.Dataset.from_csv(data, cache_dir=str(folder)), hf.AutoTokenizer.from_pretrained(model)
     started = time.perf_counter()

@@ -8,17 +8,23 @@ if TYPE_CHECKING:
     from safetrain.api.collator import ValidatedCollator
     from safetrain.api.guard import guard
     from safetrain.api.training import train
+    from safetrain.config.metrics import Metric
     from safetrain.findings import Finding, Report, SafetrainError
     from safetrain.models.limits import Limits
     from safetrain.strategies.replicas import DataParallel, patch_data_parallel
+    from safetrain.tasks.custom import Task
+    from safetrain.training.callbacks import Callback
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "DataParallel",
     "Finding",
     "Limits",
+    "Metric",
     "Report",
     "SafetrainError",
+    "Task",
     "ValidatedCollator",
     "check",
     "dry_run",
@@ -37,6 +43,9 @@ _HOMES = {
     "guard": "api.guard",
     "train": "api.training",
     "Limits": "models.limits",
+    "Callback": "training.callbacks",
+    "Metric": "config.metrics",
+    "Task": "tasks.custom",
 }
 
 

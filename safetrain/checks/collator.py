@@ -12,14 +12,14 @@ from safetrain.data.rows import Ints, Rows
 from safetrain.data.violations import Violation
 from safetrain.findings import Finding, SafetrainError
 from safetrain.models.limits import Limits
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.core.batch import Batch
 
 
 class Collator:
     """Padding and masking put in ids that the scan never saw, and one bad id would end the CUDA context."""
 
-    def __init__(self, task: Task, limits: Limits) -> None:
+    def __init__(self, task: BaseTask, limits: Limits) -> None:
         self._task = task
         self._limits = limits
         self._rules: dict[tuple[str, ...], list[Rule]] = {}

@@ -15,7 +15,7 @@ from safetrain.checks.sources.collated_scan import CollatedScan
 from safetrain.data.rows import Ints, Rows
 from safetrain.findings import Finding, SafetrainError, refusal
 from safetrain.models.randomness import random_state_kept, seed_everything
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.core.batch import Batch
 
 # The scan of the encoded rows has looked for these already.
@@ -25,7 +25,7 @@ _FOUND_IN_THE_ROWS = ("split-leak", "suspicious-labels", "tokenizer-larger-than-
 class CustomCollator:
     """It gets all the rows of a step at once, under the step's seed, so the layout does not change what it makes."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any], task: Task, model: nn.Module) -> None:
+    def __init__(self, collate: Callable[[list[Any]], Any], task: BaseTask, model: nn.Module) -> None:
         self._collate, self._task = collate, task
         self._checker = BatchChecker(CheckedModel(model, tokenizer=task.spec.tokenizer))
 

@@ -57,6 +57,8 @@ class _Sweep:
         self._trials = trials
         self._results: list[Result] = []
         self._metric, self._path = "loss", Path()
+        # A task of the user's own says this in its report.
+        self._lower_is_better: bool | None = None
 
     def run(self, arguments: Arguments) -> int:
         self._split = "test" if arguments.command == "eval" else "validation"
@@ -101,13 +103,15 @@ class _Sweep:
 
     def _read(self, report: dict[str, Any], result: Result) -> None:
         result.status, result.metrics = report["status"], report["metrics"]
+        self._lower_is_better = report.get("lower_is_better", self._lower_is_better)
         result.errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
         if result.status == "finished":
             result.objective = result.metrics.get(self._split, {}).get(self._metric)
 
     @property
     def _sign(self) -> int:
-        return 1 if lower_is_better(self._metric) else -1
+        is_lower = lower_is_better(self._metric) if self._lower_is_better is None else self._lower_is_better
+        return 1 if is_lower else -1
 
     def _ranked(self) -> list[Result]:
         return sorted(self._results, key=lambda r: math.inf if r.objective is None else self._sign * r.objective)

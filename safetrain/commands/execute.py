@@ -36,18 +36,18 @@ def execute_for_report(command: str, config: Config, argv: Sequence[str]) -> Rep
     with process_restored():
         session = Session(command, config, argv, time.monotonic())
         _execute(session)
-    return session.report
+    return session.reporter.report
 
 
 def _execute(session: Session) -> int:
-    quieten_libraries(show_downloads=session.world.is_main and session.terminal.out.is_interactive)
+    quieten_libraries(show_downloads=session.world.is_main and session.reporter.terminal.out.is_interactive)
     commands = {"prepare": prepare, "check": check, "train": train, "eval": assess, "predict": predict}
     with sdpa_wrapped():
         return session.execute(commands[session.command])
 
 
 def prepare(session: Session) -> None:
-    session.report.checks_not_run |= dict.fromkeys(("checkpoint", "dry run"), "prepare loads no weights")
+    session.reporter.report.checks_not_run |= dict.fromkeys(("checkpoint", "dry run"), "prepare loads no weights")
     claim_folder(session, prepare_data(session))
 
 
@@ -64,10 +64,10 @@ def assess(session: Session) -> None:
     session.group.activity.enter("evaluation")
     strategy = verified_strategy(session, preflight)
     indices = rows_to_score(preflight.job, "test")
-    with counting_rows(session, len(indices)) as advance:
-        session.report.metrics["test"] = metrics = evaluate(preflight.job, strategy, "test", indices, advance)
+    with counting_rows(session.reporter.terminal if session.world.is_main else None, len(indices)) as advance:
+        session.reporter.report.metrics["test"] = metrics = evaluate(preflight.job, strategy, "test", indices, advance)
     strategy.close()
-    session.say(format_metrics(metrics))
+    session.reporter.say(format_metrics(metrics))
 
 
 def predict(session: Session) -> None:
@@ -80,10 +80,10 @@ def predict(session: Session) -> None:
     claim_folder(session, prepared)
     session.group.activity.enter("prediction")
     strategy = preflight.new_strategy()
-    with counting_rows(session, len(prepared.main)) as advance:
+    with counting_rows(session.reporter.terminal if session.world.is_main else None, len(prepared.main)) as advance:
         outputs = infer(preflight.job, strategy, "input", np.arange(len(prepared.main)), advance)[1]
     strategy.close()
     if session.world.is_main:
         write_predictions(path, predictions(prepared, outputs, kept))
     without = f", and {counted(bad, 'row')} with a reason instead" if (bad := count_rows(prepared.left_out)) else ""
-    session.outcome = f"{counted(prepared.records['input'], 'prediction')}{without}: {path}"
+    session.reporter.result = f"{counted(prepared.records['input'], 'prediction')}{without}: {path}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safetrain.commands.session import Session
 from safetrain.findings import refusal
-from safetrain.findings.text import describe_error
+from safetrain.findings.text import describe_error, listed
 from safetrain.models.export import export, export_encoding, needs_frozen_weights
 from safetrain.models.hub import load_config
 from safetrain.models.memory import is_out_of_memory
@@ -62,9 +62,9 @@ def _read_back(job: Job, folder: Path, batch: Batch, expected: Tensor, dtype: to
     )
     try:
         saved = replace(spec, settings=settings, config=load_config(settings), resized_from=None)
-        model = instantiate(saved, job.task.head, dtype or torch.float32)[0].eval()
+        model, missing = instantiate(saved, job.task.head, dtype or torch.float32)
         with torch.no_grad():
-            found = _scores(model, job.task.model_inputs(batch.cast(dtype)))
+            found = _scores(model.eval(), job.task.model_inputs(batch.cast(dtype)))
         difference = float((found - expected).square().mean().sqrt())
     except Exception as error:  # Whatever a user's own loading would meet.
         if is_out_of_memory(error):
@@ -72,6 +72,9 @@ def _read_back(job: Job, folder: Path, batch: Batch, expected: Tensor, dtype: to
         raise refusal(
             "export-mismatch", "the exported model cannot be loaded and run", _KEPT, describe_error(error)
         ) from error
+    lost = [name for name in missing if name in dict(model.named_parameters()) and name not in spec.fixed]
+    if lost:
+        raise refusal("export-mismatch", f"the exported model lacks {listed(lost, 3)}", _KEPT)
     kind = (
         "half precision" if config.train.precision != "fp32" else "same" if config.device == "cpu" else "another device"
     )

@@ -3,11 +3,13 @@
 import math
 from pathlib import Path
 
+from torch import nn
+
 from safetrain.commands.export import save_model
 from safetrain.commands.preflight.disk import disk_space, trained_parameters
 from safetrain.commands.preflight.resume import Start, facts_of, find_start
 from safetrain.commands.preflight.stages import Preflight, claim_folder, dry_run, run_preflight, training_strategy
-from safetrain.commands.reporting.logger import Logger, Silence
+from safetrain.commands.reporting.logger import Logger
 from safetrain.commands.reporting.model_card import model_card
 from safetrain.commands.reporting.progress import ProgressDisplay
 from safetrain.commands.reporting.trackers import Trackers
@@ -18,8 +20,9 @@ from safetrain.findings import Report
 from safetrain.findings.text import counted, format_metrics
 from safetrain.models.memory import release_memory
 from safetrain.training.best import Best
+from safetrain.training.callbacks import Callback, Callbacks, Run
 from safetrain.training.checkpoint.manager import CheckpointManager, checkpoint_bytes, restore
-from safetrain.training.loop import Loop, Observer, Paused
+from safetrain.training.loop import Loop, Paused
 
 
 def train(session: Session) -> None:
@@ -28,7 +31,7 @@ def train(session: Session) -> None:
     job, folder, facts = preflight.job, session.folder, facts_of(session, preflight.job, preflight.built)
     start = find_start(session, job, facts)
     if start.finished is not None:
-        session.already_finished(Report.from_dict(start.finished))
+        session.reporter.already_finished(Report.from_dict(start.finished))
         return
     checkpoints = CheckpointManager(
         job,
@@ -43,16 +46,18 @@ def train(session: Session) -> None:
     dry_run(session, preflight)
     loop = _begin(session, preflight, start, checkpoints)
     try:
-        last = loop.fit(start.step, was_last=start.state is not None and start.state["planned"] == start.step)
+        last, is_validated = loop.fit(
+            start.step, was_last=start.state is not None and start.state["planned"] == start.step
+        )
     except Paused as pause:
-        session.report.steps = {"planned": job.plan.steps, "done": pause.step}
+        session.reporter.report.steps = {"planned": job.plan.steps, "done": pause.step}
         session.pause(pause.number)
     finally:
-        session.saved_step = checkpoints.step
-    _finish(session, preflight, loop, last)
+        session.reporter.saved_step = checkpoints.step
+    _finish(session, preflight, loop, last, is_validated)
     if session.world.is_main:
-        folder.write("model/README.md", [model_card(job, session.report, facts)])
-    session.finished_record = {"planned": job.plan.steps, "patience": job.config.eval.patience, "facts": facts}
+        folder.write("model/README.md", [model_card(job, session.reporter.report, facts)])
+    session.reporter.finished_record = {"planned": job.plan.steps, "patience": job.config.eval.patience, "facts": facts}
 
 
 def check_disk(session: Session, preflight: Preflight, resumes: bool) -> None:
@@ -72,49 +77,70 @@ def _begin(session: Session, preflight: Preflight, start: Start, checkpoints: Ch
     best = restore(job, strategy, start.state, checkpoint) if start.state else Best()
     is_own = checkpoint is not None and checkpoint.path.resolve().parent == folder.checkpoints.resolve()
     if checkpoint is not None:
-        session.summarise([("resume", f"after step {start.step:,}, from {checkpoint.path}")])
-        session.tell([] if is_own else folder.claim(session.config))
-        session.tell(folder.continue_from(session.config, start.step, _log_beside(checkpoint.path)))
+        session.reporter.summarise([("resume", f"after step {start.step:,}, from {checkpoint.path}")])
+        session.reporter.tell([] if is_own else folder.claim(session.config))
+        session.reporter.tell(folder.continue_from(session.config, start.step, _log_beside(checkpoint.path)))
     claim_folder(session, preflight.prepared)
     checkpoints.step = start.step if group.exchange(is_own)[0] else None
-    observer: Observer = Silence()
-    if session.world.is_main:
-        display = ProgressDisplay(session.terminal, job.plan.steps)
-        session.on_conclusion.callback(display.close)
-        trackers = Trackers(folder.path, flattened(session.config), start.step, session.tell)
-        session.on_conclusion.callback(lambda: trackers.close(session.finished_record is not None))
-        observer = Logger(session, job, display, trackers, best)
-    session.has_stepped = True
+    checkpoints.callbacks = _callbacks(session, preflight, start, strategy.model, best)
+    session.reporter.has_stepped = True
     deadline = session.started + (job.config.train.max_seconds or math.inf)
-    return Loop(job, strategy, observer, checkpoints, best, session.stop, deadline)
+    return Loop(job, strategy, checkpoints.callbacks, checkpoints, best, session.stop, deadline)
+
+
+def _callbacks(session: Session, preflight: Preflight, start: Start, model: nn.Module, best: Best) -> Callbacks:
+    job = preflight.job
+    reporter = session.reporter
+    world = session.world
+    settings = flattened(session.config)
+    run = Run(settings, session.folder.path, world.rank, world.size, job.plan.steps, start.step, model, reporter.say)
+    built_in: list[Callback] = []
+    if world.is_main:
+        built_in.append(Logger(reporter.report, session.folder, job, best))
+        built_in.append(Trackers(session.config.trackers, reporter.tell))
+        built_in.append(ProgressDisplay(reporter.terminal, job.plan.steps))
+    callbacks = Callbacks(run, [*built_in, *preflight.callbacks])
+    reporter.on_conclusion.callback(callbacks.each, lambda callback: callback.close())
+    if start.state:
+        callbacks.load_state_dict(start.state.get("callbacks", {}))
+        run.stop_requested = start.state.get("stop_requested", False) and start.state["planned"] == job.plan.steps
+    return callbacks
 
 
 def _log_beside(checkpoint: Path) -> Path:
     return checkpoint.resolve().parent.parent / "metrics.jsonl"
 
 
-def _finish(session: Session, preflight: Preflight, loop: Loop, last: int) -> None:
+def _finish(session: Session, preflight: Preflight, loop: Loop, last: int, is_validated: bool) -> None:
     job, best, exported = preflight.job, loop.best, last
-    unscored, keeps_best = last == job.plan.steps, job.config.eval.keep_best
-    if not unscored:
-        session.say(f"stopping early: no better {job.config.eval.metric} in {counted(best.stale, 'validation')}")
+    run = loop.callbacks.run
+    unscored = not is_validated
+    keeps_best = job.config.eval.keep_best
+    if run.stop_requested and last < job.plan.steps:
+        session.reporter.say("stopping early: a callback has asked for it")
+    elif is_validated:
+        session.reporter.say(
+            f"stopping early: no better {job.config.eval.metric} in {counted(best.stale, 'validation')}"
+        )
     if keeps_best and unscored:
         loop.validate(last)
     if keeps_best and best.step is not None and best.step != last:
-        session.say(f"keeping the weights of step {best.step}:  {format_metrics(best.metrics)}")
+        session.reporter.say(f"keeping the weights of step {best.step}:  {format_metrics(best.metrics)}")
         loop.strategy.close()
-        del loop.strategy
+        del loop.strategy, run.model
         release_memory()
         loop.strategy = preflight.new_strategy(session.group.share(best.weights, preflight.hardware.device))
-        exported, session.report.metrics["validation"] = best.step, best.metrics
+        run.model = loop.strategy.model
+        exported, session.reporter.report.metrics["validation"] = best.step, best.metrics
     # Before the last scores, so that nothing that goes wrong in them can cost the model.
     session.group.activity.enter("the export")
     save_model(session, job, loop.strategy, "model")
-    session.report.steps = {"planned": job.plan.steps, "done": last, "exported": exported}
-    session.report.steps |= {"skipped": len(job.skipped)} if job.skipped else {}
+    session.reporter.report.steps = {"planned": job.plan.steps, "done": last, "exported": exported}
+    session.reporter.report.steps |= {"skipped": len(job.skipped)} if job.skipped else {}
     if unscored and not keeps_best:
         loop.validate(last)
     if "test" in job.splits:
         loop.score(exported, "test")
+    loop.callbacks.each(lambda callback: callback.on_train_end(run))
     loop.strategy.close()
-    session.outcome = f"model: {session.folder.path / 'model'}"
+    session.reporter.result = f"model: {session.folder.path / 'model'}"

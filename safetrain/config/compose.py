@@ -15,6 +15,7 @@ from safetrain.config.schema import SHORTHANDS
 from safetrain.findings import usage_error
 
 _PRIMARY = "config"
+_HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 _PRESET_GROUPS = ("model", "data")
 
 Tree = dict[str, Any]
@@ -39,7 +40,7 @@ def compose(arguments: Sequence[str], file: ConfigFile, resolve: bool = True) ->
     with as_usage_errors():
         with hydra_at(BUNDLED):
             typed = _layer(_PRIMARY, values)
-        return complete([_file_layer(file, structural), typed], file, resolve)
+        return complete([_file_layer(file, structural, typed), typed], file, resolve)
 
 
 def complete(stated: list[Tree], file: ConfigFile, resolve: bool = True) -> Tree:
@@ -79,12 +80,22 @@ def primary(file: ConfigFile) -> tuple[Path, str, list[str]]:
     return root, file.name or _PRIMARY, [f"hydra.searchpath=[{quoted(f'file://{other}')}]"]
 
 
-def _file_layer(file: ConfigFile, structural: list[str]) -> Tree:
+def _file_layer(file: ConfigFile, structural: list[str], typed: Tree) -> Tree:
     root, name, overrides = primary(file)
     if not overrides and not structural:
         return {}
     with hydra_at(root):
-        return _layer(name, [*overrides, *structural])
+        composed = hydra.compose(name, [*overrides, *structural], return_hydra_config=True)
+        # A model or data set on the command line replaces the preset that a file has chosen, with all of its keys.
+        chosen = [group for group in _PRESET_GROUPS if composed.hydra.runtime.choices.get(group)]
+        replaced = [f"~{group}" for group in chosen if SHORTHANDS[group] in typed.get(group, {})]
+        layer = _layer(name, [*overrides, *structural, *replaced])
+    run_dir = cast(Tree, OmegaConf.to_container(composed.hydra.run))["dir"]
+    return (
+        layer
+        if run_dir == _HYDRAS_RUN_DIR
+        else {"output_dir": run_dir.replace("${hydra.job.name}", "safetrain")} | layer
+    )
 
 
 def _preset_layers(stated: Tree, file: ConfigFile) -> tuple[list[Tree], Tree]:

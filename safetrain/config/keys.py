@@ -63,10 +63,18 @@ def _walk(section: type[Section], prefix: str) -> Iterator[Key]:
             name=prefix + name,
             default=REQUIRED if field.is_required() else field.default,
             meaning=" ".join((field.description or "").split()),
-            choices=get_args(field.annotation) if get_origin(field.annotation) is Literal else (),
+            choices=_choices(field.annotation),
             takes_text=str in parts and dict not in parts,
             takes_list=list in parts,
         )
+
+
+def _choices(annotation: Any) -> tuple[str, ...]:
+    """Returns the names that a key takes, where they are more than a word or two beside another kind of value."""
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    literals = [get_args(each) for each in get_args(annotation) if get_origin(each) is Literal]
+    return next((names for names in literals if len(names) > 2), ())
 
 
 def _parts(annotation: Any) -> Iterator[Any]:

@@ -14,6 +14,9 @@ from safetrain.config.keys import Key, keys, unknown_key
 from safetrain.config.schema import SHORTHANDS
 from safetrain.findings import usage_error
 
+# Any key may stand under these.
+_OPEN_SECTIONS = ("model.config.", "model.args.", "collator.", "optimizer.")
+
 
 def rewrite(argument: str, sweeping: bool = False) -> str:
     """One `key=value` argument as a Hydra override that sets a key of the schema."""
@@ -23,7 +26,13 @@ def rewrite(argument: str, sweeping: bool = False) -> str:
         raise usage_error(f"{argument} is neither a command nor a setting", hint)
     name = name.lstrip("+")
     is_section = any(key.startswith(f"{name}.") for key in keys())
-    if name.startswith(("model.config.", "collator.")) or (is_section and value.startswith("{") and not exists(value)):
+    if name.startswith("train.lr_scale."):  # A pattern's dots are no levels of the config.
+        return f"++train.lr_scale={{{name.removeprefix('train.lr_scale.')}:{value}}}"
+    if name == "callbacks":
+        return f"++{name}={value if value.startswith('[') else f'[{value}]'}"
+    if name == "optimizer" and not value.startswith("{"):
+        raise usage_error("optimizer is a group of settings", f"train.optimizer={value}, or set optimizer._target_")
+    if name.startswith(_OPEN_SECTIONS) or (is_section and value.startswith("{") and not exists(value)):
         return f"++{name}={value}"
     if name in SHORTHANDS:
         name = f"{name}.{SHORTHANDS[name]}"
@@ -77,7 +86,8 @@ def _text_value(key: Key, value: str) -> str:
 def _items(key: Key, value: str) -> list[str]:
     try:
         # BaseLoader makes only strings, lists and dicts, so 007 and "no" stay as they were typed.
-        items = yaml.load(value, Loader=yaml.BaseLoader)
+        # A glob that begins with a star would be an alias in YAML.
+        items = yaml.load(re.sub(r"(?<=[\[,])\s*(\*[^,\]]*)", r"'\1'", value), Loader=yaml.BaseLoader)
     except yaml.YAMLError:
         items = None
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):

@@ -19,6 +19,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Duration = Positive | Annotated[str, Field(pattern=r"^(\d+(\.\d+)?[smhd]?|\d+:\d\d:\d\d)$")]
 Columns = Text | Annotated[list[Text], Field(min_length=1)]
+ClassPath = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
 TaskName = Literal[
     "auto",
     "classification",
@@ -53,6 +54,8 @@ class ModelConfig(Section):
     """A preset, a hub id or a folder; `model=` is short for this."""
     target: Text | None = Field(default=None, alias="_target_")
     """Your own subclass of a transformers model, as `module.Class`, to load the checkpoint into."""
+    args: dict[str, Any] = {}
+    """`model.args.NAME` is an argument for the constructor of that class, after the config."""
     tokenizer: Text | None = None
     """Another tokenizer than the model's; `none` for tokenised rows that have no tokenizer."""
     revision: Text | None = None
@@ -121,6 +124,8 @@ class DataConfig(Section):
     """The column that a `seq2seq` or `causal_lm` model learns to write."""
     media: Text | None = None
     """The column of images or audio clips: paths, relative to the table, or the files' bytes."""
+    weight: Text | None = None
+    """A column of numbers that weigh the rows in the training loss."""
     target_file: Text | None = None
     """Targets, line by line, for a plain text file."""
     validation_target_file: Text | None = None
@@ -217,7 +222,14 @@ class TrainConfig(Section):
     """The peak learning rate. `auto` is `model.lr`; 1e-3 with `adapter=head`; ten times `model.lr`, up to 1e-3,
     with `adapter=lora`."""
     optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
-    """`sgd` has no momentum."""
+    """`sgd` has no momentum unless `optimizer.momentum` is set."""
+    lr_scale: dict[str, NonNegative] = {}
+    """Glob patterns of parameter names, each with a factor on the rate, as in `{classifier:10}`. The last match
+    wins."""
+    freeze: list[Text] = []
+    """Glob patterns of the parameters that are not trained. A module's name stands for all that it holds."""
+    label_smoothing: Fraction = 0.0
+    """Smooths class and token targets in the training loss."""
     schedule: Literal["linear", "cosine", "inverse_sqrt", "constant"] = "linear"
     """How the rate falls after warm-up."""
     warmup: NonNegative = 0
@@ -271,10 +283,6 @@ class EvalConfig(Section):
     max_rows: Count | None = None
     """Score a fixed random sample of this many rows in each validation, or in `safetrain eval`."""
 
-    @property
-    def lower_is_better(self) -> bool:
-        return self.metric in ("loss", "perplexity", "rmse", "mae")
-
 
 class GenerateConfig(Section):
     max_new_tokens: Count | Auto = "auto"
@@ -302,13 +310,17 @@ class StrategyConfig(Section):
 class Config(Section):
     model: ModelConfig
     adapter: AdapterConfig = AdapterConfig()
-    task: TaskName = "auto"
-    """`auto` goes by the columns and the model."""
+    task: TaskName | ClassPath = "auto"
+    """`auto` goes by the columns and the model. `module.Class` names your own `safetrain.Task`."""
     data: DataConfig
     collator: dict[str, Any] = {}
     """`collator._target_` names your own collator, a class or a function. Other keys under it are its arguments."""
     checks: ChecksConfig = ChecksConfig()
     train: TrainConfig = TrainConfig()
+    optimizer: dict[str, Any] = {}
+    """`optimizer._target_` names any torch optimizer. Other keys are its arguments, or those of `train.optimizer`."""
+    callbacks: list[ClassPath | dict[str, Any]] = []
+    """Your own `safetrain.Callback` classes, each as `module.Class` or as `{_target_: module.Class, ARGUMENT: ...}`."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     resume: Text = "auto"
     """`auto` continues the run in the folder if there is one, `never` starts again, and `must` refuses to. A
@@ -324,7 +336,7 @@ class Config(Section):
     nproc: Count | Auto = "auto"
     """Ranks to start when no launcher did. `auto` is one for each visible GPU, or 1 under `strategy=dp`."""
     output_dir: Text | None = None
-    """The run folder; by default `outputs/<model>-<data>-<hash>`."""
+    """The run folder; by default `hydra.run.dir` if you set that, or else `outputs/<model>-<data>-<hash>`."""
 
     def updated(self, settings: dict[str, Any]) -> "Config":
         """A copy in which the dotted keys of `settings` have new values."""

@@ -12,8 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from safetrain.config.compose import ConfigFile, Tree, as_layer, complete, is_structural, primary
 from safetrain.config.hydra_session import as_usage_errors, hydra_at
+from safetrain.config.metrics import built_in_metric
 from safetrain.config.overrides import rewrite
-from safetrain.config.schema import EvalConfig
 
 # safetrain writes its own record of each trial, and says what it is doing itself.
 _QUIET = ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -33,7 +33,7 @@ class Trial:
 
 
 def lower_is_better(metric: str) -> bool:
-    return EvalConfig(metric=metric).lower_is_better
+    return built_in_metric(metric).lower_is_better
 
 
 def sweep(arguments: Sequence[str], file: ConfigFile, run_trial: Callable[[Trial], float]) -> None:

@@ -27,14 +27,31 @@ def validate(tree: dict[str, Any]) -> Config:
     ]
     if not problems:
         try:
-            config = Config.model_validate(tree)
+            config = Config.model_validate(_with_optimizers_rates(tree))
         except ValidationError as error:
             problems = list(_explain(error))
         else:
-            problems = [*check_waivers(config.checks.allow), *_check_reading(config), *_check_adapter(config)]
+            problems = [
+                *check_waivers(config.checks.allow),
+                *_check_reading(config),
+                *_check_adapter(config),
+                *_check_custom_code(config),
+            ]
     if problems:
         raise SafetrainError.of(*(finding for problem in problems for finding in problem.report.findings))
     return config
+
+
+def _with_optimizers_rates(tree: dict[str, Any]) -> dict[str, Any]:
+    """The schedule and the parameter groups are safetrain's, so these two arguments are its own settings."""
+    optimizer = dict(tree["optimizer"])
+    train = dict(tree["train"])
+    for name in [name for name in ("lr", "weight_decay") if name in optimizer]:
+        value = optimizer.pop(name)
+        if train[name] not in (keys()[f"train.{name}"].default, value):
+            raise usage_error(f"optimizer.{name} is {value}, and train.{name} is {train[name]}", "set only one of them")
+        train[name] = value
+    return tree | {"optimizer": optimizer, "train": train}
 
 
 def _explain(error: ValidationError) -> Iterator[SafetrainError]:
@@ -46,7 +63,8 @@ def _explain(error: ValidationError) -> Iterator[SafetrainError]:
             yield unknown_key(".".join(path))
             continue
         name = path[0] if path[0] in keys() else ".".join(path[:2])
-        wanted.setdefault(name, (detail["input"], []))[1].append(detail["msg"].removeprefix("Input should be "))
+        form = "module.Class" if "(\\.\\w+)+" in detail["msg"] else detail["msg"].removeprefix("Input should be ")
+        wanted.setdefault(name, (detail["input"], []))[1].append(form)
     for name, (value, forms) in wanted.items():
         yield usage_error(f"{name} cannot be {value!r}", f"it should be {', or '.join(dict.fromkeys(forms))}")
 
@@ -86,3 +104,10 @@ def _check_adapter(config: Config) -> Iterator[SafetrainError]:
         yield usage_error(f"adapter.{next(iter(given))} means nothing to adapter={adapter.name}", "adapter=lora")
     if adapter.name == "lora" and not config.model.pretrained and not adapter.merge:
         yield usage_error("an adapter is of no use without the random weights under it", "adapter.merge=true")
+
+
+def _check_custom_code(config: Config) -> Iterator[SafetrainError]:
+    if config.model.args and config.model.target is None:
+        yield usage_error("model.args are for a model class of your own", "set model._target_, or use model.config")
+    if "_target_" in config.optimizer and config.train.optimizer != keys()["train.optimizer"].default:
+        yield usage_error("train.optimizer and optimizer._target_ both name an optimizer", "set only one of them")

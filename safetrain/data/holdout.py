@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from safetrain.config.schema import DataConfig
 from safetrain.data.rows import Ints, Mask, Rows
 
-INPUTS = ("text", "text_pair", "words", "chat", "media", "input_ids")
+INPUTS = ("text", "text_pair", "words", "chat", "media", "input_ids", "inputs")
 
 _AUTO_FRACTION = 0.1
 _AUTO_MOST = 5000

@@ -45,6 +45,8 @@ class Report:
     mistakes: list[dict[str, Any]] = field(default_factory=list)
     # Each rank's device, such as `cuda:0`, once the ranks have chosen.
     devices: list[str] = field(default_factory=list)
+    # Which way `eval.metric` is better, once the task is known.
+    lower_is_better: bool | None = None
 
     @property
     def ok(self) -> bool:
@@ -73,6 +75,7 @@ class Report:
             "example": self.example,
             "traceback": self.traceback,
             **{name: getattr(self, name) for name in ("lengths", "label_counts", "classes", "mistakes")},
+            **({} if self.lower_is_better is None else {"lower_is_better": self.lower_is_better}),
         }
 
     @classmethod

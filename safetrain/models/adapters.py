@@ -83,6 +83,11 @@ def _with_lora(model: HfModel, new: list[str], spec: ModelSpec, head: Head, adap
             f"{spec.settings.name} is an adapter, and another cannot be saved on it", "adapter.merge=true"
         )
     whole = _trained_whole(model, new, head)
+    # peft saves whole modules, and has no place for a weight that stands beside other modules.
+    loose = {name: model.get_parameter(name) for name in new if not _is_within(name, whole)}
+    if loose and not adapter.merge:
+        message = f"an adapter cannot hold the new weight {next(iter(loose))}, which is in no layer of its own"
+        raise usage_error(message, "adapter.merge=true")
     layers = {name: module for name, module in model.named_modules() if not _is_within(name, whole)}
     targets = _asked_targets(layers, adapter.targets) if adapter.targets else _usual_targets(model, layers)
     settings: dict[str, Any] = {
@@ -95,6 +100,8 @@ def _with_lora(model: HfModel, new: list[str], spec: ModelSpec, head: Head, adap
         task_type=_PEFT_TASKS.get(head.auto_class), target_modules=targets, modules_to_save=whole or None, **settings
     )
     adapted = peft.get_peft_model(model, config, revision=spec.settings.revision)
+    for parameter in loose.values():
+        parameter.requires_grad_(True)
     # The adapter must find its base from any working folder.
     base = location(spec.settings.name)
     adapted.peft_config["default"].base_model_name_or_path = str(Path(base).resolve()) if exists(base) else base

@@ -125,7 +125,7 @@ class ModelSpec:
         """A model with random weights."""
         if self.custom_class is not None:
             set_attention_implementation(config, arguments.get("attn_implementation"))
-            return self.custom_class(config).float()
+            return self.custom_class(config, **self.settings.args).float()
         arguments = {"dtype": torch.float32, "trust_remote_code": self.settings.trust_remote_code, **arguments}
         return getattr(transformers, head.auto_class).from_config(config, **arguments)
 

@@ -1,6 +1,7 @@
 """Building the real model, and confirming that the checkpoint filled it."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import counted, listed
 from safetrain.models.adapters import adapt, merge_saved_adapter
 from safetrain.models.hub import HfModel, adapter_base, fetching, hub_arguments, location
+from safetrain.models.parameter_patterns import matching
 from safetrain.models.spec import Head, ModelSpec
 from safetrain.models.special_tokens import as_ids
 
@@ -39,7 +41,8 @@ def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = Fa
     model, unfilled = instantiate(spec, head, torch.float32 if all_fp32 else frozen_dtype(spec, config))
     # from_pretrained makes every weight trainable. Marian's sinusoids would then be trained, and left out of the save.
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(parameter.is_floating_point() and name not in spec.fixed)
+        if name in spec.fixed:
+            parameter.requires_grad_(False)
     new = [name for name, parameter in model.named_parameters() if name in unfilled and parameter.requires_grad]
     findings = _check_backbone(model, {name: unfilled[name] for name in new}, spec)
     findings += _start_at_prior(model, new, spec)
@@ -52,15 +55,26 @@ def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = Fa
         model.activation_checkpointing_enable({"use_reentrant": False})
     if model.can_generate():
         findings += _align_generation(model, spec)
+    created = {model.get_parameter(name): name for name in new}
     model = adapt(model, new, spec, head, config.adapter)
+    findings += _freeze(model, config.train.freeze, created)
     # Most updates to a half-precision weight would round away.
     for parameter in model.parameters():
         parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        findings.append(
-            Finding("nothing-to-train", "error", "the adapter leaves no parameter to train", "adapter=none")
-        )
+        cause, fix = ("train.freeze", "freeze less") if config.train.freeze else ("the adapter", "adapter=none")
+        findings.append(Finding("nothing-to-train", "error", f"{cause} leaves no parameter to train", fix))
     return Built(model, architecture, new, fingerprint, findings)
+
+
+def _freeze(model: HfModel, patterns: list[str], created: Mapping[nn.Parameter, str]) -> list[Finding]:
+    """`created` are the weights that the checkpoint did not fill."""
+    frozen = matching(model, patterns, "train.freeze")
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    random = [name for parameter, name in created.items() if parameter in frozen]
+    message = f"train.freeze leaves {counted(len(random), 'new weight')} at random values: {listed(random, 3)}"
+    return [Finding("untrained-new-weights", "error", message, "narrow the patterns")] if random else []
 
 
 def frozen_dtype(spec: ModelSpec, config: Config) -> torch.dtype:
@@ -90,13 +104,17 @@ def instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfMode
             # Otherwise the first train() on a GPU downloads kernels from the hub, and fails on a node with no network.
             use_kernels=False,
             **arguments,
+            **settings.args,
             **(hub_arguments(settings) | ({"revision": base[1]} if base else {})),
         )
         unfilled = dict.fromkeys(loading["missing_keys"], "is not in the checkpoint")
         for name, saved, wanted in loading["mismatched_keys"]:
             unfilled[name] = f"has the shape {tuple(saved)} in the checkpoint and {tuple(wanted)} in this model"
         if base:
+            frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
             model, filled = merge_saved_adapter(model, location(settings.name))
+            for name, parameter in model.named_parameters():  # peft has frozen them all.
+                parameter.requires_grad_(parameter.is_floating_point() and name not in frozen)
             unfilled = {name: why for name, why in unfilled.items() if name not in filled}
     if spec.resized_from:
         model.resize_token_embeddings(spec.config.vocab_size)

@@ -14,12 +14,16 @@ from safetrain.distributed.collectives import read
 from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
 from safetrain.strategies.hardware import Hardware
+from safetrain.strategies.optimizer_state import as_tensors, is_scalar, scalar_entry
+from safetrain.strategies.options import StrategyOptions
 from safetrain.tasks.core.batch import Batch, to_device
 
-MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
 Terms = dict[str, Tensor]
 Totals = Mapping[str, Tensor | float]
 ComputeTerms = Callable[[Any, Batch], Terms]
+# The key of a parameter group's factor on the rate.
+LR_SCALE = "lr_scale"
 
 
 class Strategy(ABC):
@@ -32,12 +36,16 @@ class Strategy(ABC):
 
     optimizer: torch.optim.Optimizer
 
-    def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
+    def __init__(
+        self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, options: StrategyOptions
+    ) -> None:
         """`model` is on the CPU, with the same weights on every rank."""
-        self.model, self.hardware, self.config = model, hardware, config
+        self.model = model
+        self.hardware = hardware
+        self.options = options
 
     def largest(self, *numbers: float) -> list[float]:
-        """The largest of each over all ranks."""
+        """Returns the largest of each number over all ranks. For a flag, that is whether any rank has set it."""
         if self.hardware.world.size == 1:
             return list(numbers)
         values = self.vector(numbers)
@@ -116,17 +124,19 @@ class Strategy(ABC):
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors on every rank, named `weight/key`, so that any layout can take them up."""
         for name, parameter in self.model.named_parameters():
-            for key, value in self.optimizer.state.get(parameter, {}).items():
+            for key, value in as_tensors(self.optimizer.state.get(parameter, {})):
                 yield f"{name}/{key}", self.whole(value)
 
     def restore_optimizer(self, state: Iterable[tuple[str, Tensor]], idle_step: Callable[[], None]) -> None:
         """`idle_step` runs a step that changes no weight, for an optimizer whose state only a step can create."""
-        parameters, fused = dict(self.model.named_parameters()), self.optimizer.defaults.get("fused")
+        parameters = dict(self.model.named_parameters())
+        # Unless the optimizer is fused or capturable, torch keeps its counts on the CPU.
+        counts_on_device = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
         for path, whole in state:
             name, _, key = path.rpartition("/")
             parameter = parameters[name]
-            if key == "step":
-                value = whole.to(parameter.device if fused else "cpu", copy=True)
+            if is_scalar(key, whole, parameter.dim()):
+                key, value = scalar_entry(key, whole, parameter.device if counts_on_device else whole.device)
             else:
                 value = self.part_of(whole, parameter)
             self.optimizer.state[parameter][key] = value
@@ -188,7 +198,7 @@ class Strategy(ABC):
         return part
 
     def close(self) -> None:  # noqa: B027
-        """Let go of the devices' memory, so that another engine can be built."""
+        """Let go of the devices' memory, so that another strategy can be built."""
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
@@ -204,4 +214,4 @@ def share_of_loss(terms: Terms, totals: Totals) -> Tensor:
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group[LR_SCALE]

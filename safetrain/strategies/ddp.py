@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.config.schema import Config
 from safetrain.models.hub import HfModel
 from safetrain.models.memory import release_memory
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Terms, Totals, share_of_loss
@@ -14,6 +13,7 @@ from safetrain.strategies.buckets import BucketGradients
 from safetrain.strategies.embeddings import average_gradient, untied_embeddings
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.native import NativeStrategy
+from safetrain.strategies.options import StrategyOptions
 from safetrain.tasks.core.batch import Batch
 
 
@@ -37,14 +37,16 @@ class Ddp(NativeStrategy):
     The micro-batches before it enter no collective, so ranks may run unequal numbers of them.
     """
 
-    def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
-        super().__init__(model, make_optimizer, hardware, config)
+    def __init__(
+        self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, options: StrategyOptions
+    ) -> None:
+        super().__init__(model, make_optimizer, hardware, options)
         model.to(hardware.device)
         # On GPUs it is cheaper to send a whole embedding matrix than to wait for the device to list its touched rows.
         between_cpus = hardware.world.size > 1 and hardware.device.type == "cpu"
         self._embeddings = untied_embeddings(model) if between_cpus else []
         self._wrap()
-        self.optimizer = make_optimizer(model.parameters())
+        self.optimizer = make_optimizer(model)
 
     def _wrap(self) -> None:
         self._wrapped: nn.Module = _ModelWithLoss(self.model)

@@ -10,13 +10,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from safetrain.config.schema import Config
+from safetrain.findings import usage_error
 from safetrain.library_internals import base_of_view
 from safetrain.models.hub import HfModel
 from safetrain.models.layers import stacked_layers
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Totals, share_of_loss
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.native import NativeStrategy
+from safetrain.strategies.options import StrategyOptions
 from safetrain.tasks.core.batch import Batch
 
 
@@ -25,21 +26,26 @@ class Fsdp(NativeStrategy):
 
     shards_state = in_lockstep = True
 
-    def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
-        super().__init__(model, make_optimizer, hardware, config)
-        options: dict[str, Any] = {"mesh": init_device_mesh(hardware.device.type, (hardware.world.size,))}
+    def __init__(
+        self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, options: StrategyOptions
+    ) -> None:
+        super().__init__(model, make_optimizer, hardware, options)
+        for name in (name for name, parameter in model.named_parameters() if not parameter.dim()):
+            message = f"strategy=fsdp cannot shard {name}, which has no dimension"
+            raise usage_error(message, "strategy=zero3, or give it the shape (1,)")
+        settings: dict[str, Any] = {"mesh": init_device_mesh(hardware.device.type, (hardware.world.size,))}
         if self.weight_dtype:
-            options["mp_policy"] = MixedPrecisionPolicy(self.weight_dtype, torch.float32, cast_forward_inputs=False)
-        if config.strategy.offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.device.type == "cuda")
+            settings["mp_policy"] = MixedPrecisionPolicy(self.weight_dtype, torch.float32, cast_forward_inputs=False)
+        if options.offload:
+            settings["offload_policy"] = CPUOffloadPolicy(pin_memory=hardware.device.type == "cuda")
         # Each call moves one layer to the device and keeps this rank's part of it.
         for layer in _own_layers(model):
             layer.register_forward_hook(lambda module, inputs, output: _without_views(output))
-            fully_shard(layer, **options)
-        fully_shard(model, **options)
+            fully_shard(layer, **settings)
+        fully_shard(model, **settings)
         if model.can_generate():
             register_fsdp_forward_method(model, "generate")
-        self.optimizer = make_optimizer(model.parameters())
+        self.optimizer = make_optimizer(model)
 
     @property
     def weight_dtype(self) -> torch.dtype | None:

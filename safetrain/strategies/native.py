@@ -7,17 +7,19 @@ from dataclasses import asdict
 import torch
 from torch import Tensor, nn
 
-from safetrain.config.schema import Config
 from safetrain.library_internals import multiply_all_
 from safetrain.models.hub import HfModel
 from safetrain.strategies.base import MakeOptimizer, Strategy, set_lr
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.loss_scale import LossScale
+from safetrain.strategies.options import StrategyOptions
 
 
 class NativeStrategy(Strategy):
-    def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
-        super().__init__(model, make_optimizer, hardware, config)
+    def __init__(
+        self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, options: StrategyOptions
+    ) -> None:
+        super().__init__(model, make_optimizer, hardware, options)
         self._scaler = LossScale() if hardware.precision == "fp16" else None
 
     def _backward(self, loss: Tensor) -> None:
@@ -32,7 +34,7 @@ class NativeStrategy(Strategy):
 
     def update(self, lr: float, norm: float) -> float:
         if math.isfinite(norm):
-            _clip(self._local_gradients(), norm, self.config.train.max_grad_norm, self.loss_scale or 1)
+            _clip(self._local_gradients(), norm, self.options.max_grad_norm, self.loss_scale or 1)
             set_lr(self.optimizer, lr)
             self.optimizer.step()
         if self._scaler:

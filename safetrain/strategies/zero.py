@@ -16,9 +16,12 @@ from safetrain.findings import Finding, refusal, usage_error
 from safetrain.findings.text import describe_error
 from safetrain.library_internals import link_zero_optimizer_state, run_deepspeed_on_the_default_group
 from safetrain.models.hub import HfModel
+from safetrain.models.probing.copying import whole_shape
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Strategy, Totals, set_lr, share_of_loss
 from safetrain.strategies.hardware import Hardware
-from safetrain.strategies.zero_config import conflicts, engine_config, stage_of
+from safetrain.strategies.optimizer_state import as_tensors, is_scalar, scalar_entry
+from safetrain.strategies.options import StrategyOptions
+from safetrain.strategies.zero_config import conflicts, engine_config, strategy_options
 from safetrain.tasks.core.batch import Batch
 
 
@@ -33,26 +36,28 @@ class Zero(Strategy):
         if found := conflicts(config, hardware):
             return found
         try:
-            _deepspeed(hardware).DeepSpeedConfig(engine_config(config, hardware))
+            _deepspeed(hardware).DeepSpeedConfig(engine_config(strategy_options(config), hardware))
         except (ValueError, AssertionError, TypeError) as error:
             raise usage_error(f"DeepSpeed refuses its config: {describe_error(error)}", "correct the file") from None
         return []
 
-    def __init__(self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, config: Config) -> None:
-        super().__init__(model, make_optimizer, hardware, config)
+    def __init__(
+        self, model: HfModel, make_optimizer: MakeOptimizer, hardware: Hardware, options: StrategyOptions
+    ) -> None:
+        super().__init__(model, make_optimizer, hardware, options)
         self._deepspeed = deepspeed = _deepspeed(hardware)
-        settings = engine_config(config, hardware)
+        settings = engine_config(options, hardware)
         deepspeed.init_distributed(str(dist.get_backend()), auto_mpi_discovery=False, verbose=False)
         run_deepspeed_on_the_default_group(deepspeed)
         # Before any weight is sharded, while its shape still says whether it decays.
-        self.optimizer = make_optimizer(model.parameters())
+        self.optimizer = make_optimizer(model)
         # DeepSpeed takes its fp32 copy from the rounded weights, so the true ones are kept to put back.
         self._unrounded: dict[Tensor, Tensor] = {
             parameter: parameter.data for parameter in model.parameters() if hardware.half_dtype
         }
         for parameter in self._unrounded:
             parameter.data = parameter.data.to(hardware.half_dtype)
-        if stage_of(config) == 3:
+        if options.zero_stage == 3:
             # Shards weight by weight. `initialize` alone would first move the whole model to the device.
             deepspeed.zero.Init(module=model, config_dict_or_path=settings)
             for module in model.modules():
@@ -65,7 +70,7 @@ class Zero(Strategy):
             # The step stops the run itself, and names the rows.
             self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
         running = (self._engine.zero_optimization_stage(), self._engine.dp_world_size, self._engine.device.type)
-        if running != (stage_of(config), hardware.world.size, hardware.device.type):
+        if running != (options.zero_stage, hardware.world.size, hardware.device.type):
             message = "DeepSpeed runs stage {} on {} rank(s) of {}, which was not asked for".format(*running)
             raise refusal("engine-config-conflict", message, "unset DS_ACCELERATOR, and check the DeepSpeed config")
 
@@ -123,26 +128,27 @@ class Zero(Strategy):
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         """The optimizer holds flat partitions, which share one count of steps."""
         self._link_optimizer_state()
-        flat: dict[str, Tensor] = next(iter(self.optimizer.state.values()), {})
+        flat = dict(as_tensors(next(iter(self.optimizer.state.values()), {})))
+        gather = self._deepspeed.utils.safe_get_full_optimizer_state
         for name, parameter in self.model.named_parameters():
-            for key in flat if parameter.requires_grad else ():
-                whole = (
-                    flat[key] if key == "step" else self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-                )
-                yield f"{name}/{key}", whole
+            for key, tensor in flat.items() if parameter.requires_grad else ():
+                yield f"{name}/{key}", tensor if is_scalar(key, tensor, 1) else gather(parameter, key)
 
     def restore_optimizer(self, state: Iterable[tuple[str, Tensor]], idle_step: Callable[[], None]) -> None:
         idle_step()
         self._link_optimizer_state()
-        parameters, steps = dict(self.model.named_parameters()), 0.0
+        parameters = dict(self.model.named_parameters())
+        scalars: dict[str, Tensor] = {}
         for path, whole in state:
             name, _, key = path.rpartition("/")
-            if key == "step":
-                steps = max(steps, float(whole))
-            else:
+            if not is_scalar(key, whole, len(whole_shape(parameters[name]))):
                 self._set(parameters[name], whole, key)
-        for flat in (each for each in self.optimizer.state.values() if "step" in each):
-            flat["step"].fill_(steps)
+            elif key not in scalars or (key.startswith("step") and whole > scalars[key]):
+                scalars[key] = whole  # Under DDP, a parameter that some steps did not use has counted fewer.
+        for flat in self.optimizer.state.values():
+            for key, tensor in scalars.items():
+                name, value = scalar_entry(key, tensor, getattr(flat.get(key), "device", tensor.device))
+                flat[name] = value
 
     def _link_optimizer_state(self) -> None:
         if self.optimizer.state:
@@ -156,7 +162,7 @@ class Zero(Strategy):
             if key is None
             else partial(utils.safe_set_full_optimizer_state, optim_state_key=key)
         )
-        if stage_of(self.config) == 3:
+        if self.options.zero_stage == 3:
             # DeepSpeed's own cutting fails on a weight that the ranks cannot share evenly.
             value = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % world.size)).chunk(world.size)[
                 world.rank

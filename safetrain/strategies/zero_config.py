@@ -10,6 +10,7 @@ from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import override
 from safetrain.strategies.hardware import Hardware
+from safetrain.strategies.options import StrategyOptions
 
 Json = dict[str, Any]
 
@@ -36,8 +37,8 @@ def read_own(config: Config) -> Json:
     return own
 
 
-def stage_of(config: Config) -> int:
-    return int(config.strategy.name.removeprefix("zero"))
+def strategy_options(config: Config) -> StrategyOptions:
+    return StrategyOptions(config.strategy.name, config.strategy.offload, config.train.max_grad_norm, read_own(config))
 
 
 def conflicts(config: Config, hardware: Hardware) -> list[Finding]:
@@ -75,6 +76,8 @@ def _differences(own: Json, config: Config, hardware: Hardware) -> Iterator[tupl
     for key, theirs, name, wanted in stated:
         if theirs is not None and wanted != (ours := attrgetter(name)(config)):
             yield key, theirs, override(name, ours), "" if wanted is None else override(name, wanted)
+    if optimizer is not None and "_target_" in config.optimizer:
+        yield "optimizer.type", optimizer, override("optimizer._target_", config.optimizer["_target_"]), ""
     yield from _parameter_differences(own, config)
     yield from ((key, own[key], "", "") for key in _UNSUPPORTED if key in own and own[key] != {"enabled": False})
 
@@ -83,6 +86,7 @@ def _parameter_differences(own: Json, config: Config) -> Iterator[tuple[str, Any
     train = config.train
     named = {"lr": "lr", "warmup_max_lr": "lr", "weight_decay": "weight_decay", "warmup_num_steps": "warmup"}
     fixed = {"betas": [0.9, 0.999], "eps": 1e-8, "warmup_min_lr": 0, "momentum": 0, "adam_w_mode": True}
+    fixed |= config.optimizer
     for block in ("optimizer", "scheduler"):
         for key, theirs in own.get(block, {}).get("params", {}).items():
             if key in named and theirs != (ours := getattr(train, named[key])):
@@ -92,10 +96,11 @@ def _parameter_differences(own: Json, config: Config) -> Iterator[tuple[str, Any
                 yield f"{block}.params.{key}", theirs, "", ""
 
 
-def engine_config(config: Config, hardware: Hardware) -> Json:
-    own, stage = read_own(config), stage_of(config)
+def engine_config(options: StrategyOptions, hardware: Hardware) -> Json:
+    own = options.deepspeed
+    stage = options.zero_stage
     zero = {**own.get("zero_optimization", {}), "stage": stage}
-    if config.strategy.offload:
+    if options.offload:
         for key in ("offload_optimizer", "offload_param")[: 1 + (stage == 3)]:
             zero.setdefault(key, {"device": "cpu", "pin_memory": hardware.device.type == "cuda"})
     return {
@@ -105,7 +110,7 @@ def engine_config(config: Config, hardware: Hardware) -> Json:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         # Left out, it is 1.0.
-        "gradient_clipping": config.train.max_grad_norm,
+        "gradient_clipping": options.max_grad_norm,
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from safetrain.config.metrics import LOSS, PERPLEXITY, Metric
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column, holds_lists, text_columns
 from safetrain.data.names import CHAT_NAMES, SOURCES_AND_TARGETS, named, named_pair, normalised
@@ -20,7 +21,7 @@ from safetrain.models.limits import Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import as_ids
-from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, as_setting, only
 from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, pad
 from safetrain.tasks.core.language_model import (
     blank_texts,
@@ -64,13 +65,13 @@ def chat_columns(source: Source) -> list[str]:
     return instruction and instruction + named(source.columns, (("input",), ("context",)))
 
 
-class CausalLM(Task):
+class CausalLM(BaseTask):
     name = "causal_lm"
     head = Head("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING", "words")
     own_settings = frozenset(
         {"target", "target_file", "validation_target_file", "prefix", "separator", "train_on", "block_size"}
     )
-    metric_names = ("loss", "perplexity", "token_accuracy")
+    reported = (LOSS, PERPLEXITY, Metric("token_accuracy"))
     predicts_next = True
 
     _is_chat = False
@@ -237,9 +238,6 @@ class CausalLM(Task):
         arrays = pad(examples, self.spec.config.pad_token_id, on_left=not self.labelled)
         return arrays, arrays["attention_mask"].sum(axis=1)
 
-    def weigh(self, labels: NDArray[Any], split: str) -> NDArray[Any]:
-        return super().weigh(labels[:, 1:], split)
-
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs = super().model_inputs(batch)
         if self.labelled and inputs["input_ids"].shape[1] == 1:  # The mean over no positions would be NaN.
@@ -259,7 +257,7 @@ class CausalLM(Task):
             {}, [ids[: next((at for at, token in enumerate(ids) if token in ends), None)] for ids in generated]
         )
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         return {"perplexity": perplexity(loss), "token_accuracy": token_accuracy(outputs.values())}
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:

@@ -1,17 +1,16 @@
 """One class for each text, or pair of texts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
+from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cache import Cache
-from safetrain.data.rows import Rows
+from safetrain.data.rows import Ints, Rows
 from safetrain.data.violations import Violation
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import listed
@@ -19,7 +18,7 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.tasks.core.base import Answer, Outputs, Scored, only
-from safetrain.tasks.core.batch import IGNORED, Batch, to_device
+from safetrain.tasks.core.batch import IGNORED, Batch
 from safetrain.tasks.core.labelled import SEQUENCE_HEAD, Labelled
 from safetrain.tasks.preprocessing.class_checks import stray_labels, suspicious_classes
 from safetrain.tasks.preprocessing.classes import find_classes, set_classes
@@ -29,7 +28,7 @@ class Classification(Labelled):
     name = "classification"
     head = Head(*SEQUENCE_HEAD, "class")
     own_settings = frozenset({"text_pair", "label", "labels", "unlabelled"})
-    metric_names = ("loss", "accuracy", "macro_f1")
+    reported = (LOSS, Metric("accuracy"), Metric("macro_f1"))
     label_kind = "class"
     problem_type = "single_label_classification"
 
@@ -43,7 +42,7 @@ class Classification(Labelled):
         self.classes = find_classes(splits, declared, self.spec, self.head, self.tokenised)
         self.labels = self.classes.names
         set_classes(self.spec, self.labels)
-        return suspicious_classes(splits["train"], self.classes, declared is not None) if "train" in splits else []
+        return suspicious_classes(splits, self.classes, declared is not None) if "train" in splits else []
 
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         encoded, violations = self.encode_inputs(rows, cache)
@@ -52,7 +51,7 @@ class Classification(Labelled):
         valid = self.classes.valid_ids(rows.split)
 
         def class_ids(batch: pa.RecordBatch) -> pa.Array:
-            # Stray labels get their own fault below, which knows more fixes than the scan's rule would.
+            # Stray labels get their own violation below, which knows more fixes than the scan's rule would.
             found = pc.index_in(batch["label"], pa.array(list(valid), batch["label"].type))
             return pa.array(list(valid.values()), pa.int64()).take(found).fill_null(IGNORED)
 
@@ -74,31 +73,18 @@ class Classification(Labelled):
                 raise usage_error(message, f"give one for each of {listed(names)}")
             self._class_weights = np.array(asked)
 
-    def weigh(self, labels: NDArray[Any], split: str) -> NDArray[Any]:
-        """Scores count every row alike, so that they compare between runs."""
-        counted = super().weigh(labels, split)
-        return (
-            counted
-            if self._class_weights is None or split != "train"
-            else counted * self._class_weights[labels.clip(0)]
-        )
-
-    def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any]:
-        if self._class_weights is None or not self.labelled:
-            return super().forward(model, batch)
-        inputs = self.model_inputs(batch)
-        labels = inputs.pop("labels")
-        output = model(**inputs)
-        losses = F.cross_entropy(output.logits.float(), labels, reduction="none")
-        weights = to_device(batch.row_weights["labels"].astype(np.float32), losses.device)
-        return {"labels": (losses * weights).sum()}, output
+    def row_factors(self, arrays: Mapping[str, NDArray[Any]], rows: Rows, indices: Ints) -> NDArray[np.float32]:
+        factors = super().row_factors(arrays, rows, indices)
+        if self._class_weights is None:
+            return factors
+        return np.asarray(factors * self._class_weights[arrays["labels"].clip(0)], np.float32)
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
         best = output.logits.float().softmax(-1).max(-1)
         return Scored(sums, list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         from sklearn.metrics import accuracy_score, f1_score  # Takes seconds, and `prepare` never needs it.
 
         labels = rows.column("labels").to_numpy()
@@ -118,5 +104,5 @@ class Classification(Labelled):
         if label == IGNORED:
             return None
         expected, given = self.classes.names[label], self.classes.names[class_id]
-        fault = score * (expected != given)
-        return Answer(expected, f"{given} ({score:.0%})", fault, frozenset([(expected, 0)]), frozenset([(given, 0)]))
+        badness = score * (expected != given)
+        return Answer(expected, f"{given} ({score:.0%})", badness, frozenset([(expected, 0)]), frozenset([(given, 0)]))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from safetrain.config.metrics import LOSS, PERPLEXITY, Metric
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, text_columns
 from safetrain.data.rows import Rows
@@ -15,7 +16,7 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
-from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, as_setting, only
 from safetrain.tasks.core.batch import IGNORED, Batch, Encoded
 from safetrain.tasks.core.language_model import blank_texts, missed_tokens, perplexity, token_accuracy, token_hits
 from safetrain.tasks.preprocessing.blocks import Blocks, block_setting, block_size
@@ -23,11 +24,11 @@ from safetrain.tasks.preprocessing.budget import too_long
 from safetrain.tasks.preprocessing.tokenise import special_tokens
 
 
-class MaskedLM(Task):
+class MaskedLM(BaseTask):
     name = "masked_lm"
     head = Head("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING", "words")
     own_settings = frozenset({"block_size", "mask_token_id", "mask_probability"})
-    metric_names = ("loss", "perplexity", "accuracy")
+    reported = (LOSS, PERPLEXITY, Metric("accuracy"))
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
         data = self.config.data
@@ -120,7 +121,7 @@ class MaskedLM(Task):
         best = [logits[masks].float().softmax(-1).max(-1) for logits, masks in hidden]
         return Scored(sums, [(each.indices.tolist(), each.values.tolist()) for each in best])
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         return {"perplexity": perplexity(loss), "accuracy": token_accuracy(outputs.values())}
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:

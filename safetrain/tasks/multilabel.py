@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cache import Cache
 from safetrain.data.cells import TEXTS
 from safetrain.data.columns import find_column
@@ -40,7 +41,7 @@ class Multilabel(Labelled):
     name = "multilabel"
     head = Head(*SEQUENCE_HEAD, "scores")
     own_settings = frozenset({"text_pair", "label", "labels", "label_separator"})
-    metric_names = ("loss", "micro_f1", "macro_f1", "accuracy", "average_precision")
+    reported = (LOSS, Metric("micro_f1"), Metric("macro_f1"), Metric("accuracy"), Metric("average_precision"))
     label_kind = "classes"
     problem_type = "multi_label_classification"
 
@@ -120,7 +121,7 @@ class Multilabel(Labelled):
             return []
         sizes = np.array([self.classes.sizes("train").get(name, 0) for name in self.labels])
         self.spec.prior = tuple(np.log((sizes + 1) / (np.maximum(len(splits["train"]) - sizes, 0) + 1)).tolist())
-        return [*doubtful_classes(self.classes), *self._never_several(splits["train"])]
+        return [*doubtful_classes(splits, self.classes), *self._never_several(splits["train"])]
 
     def _never_several(self, train: Rows) -> list[Finding]:
         if train.lengths("label").min() != 1 or train.lengths("label").max() != 1:
@@ -148,7 +149,7 @@ class Multilabel(Labelled):
         sums, output = self.forward(model, batch)
         return Scored(sums, list(output.logits.float().sigmoid().cpu().numpy()))
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         from sklearn.metrics import accuracy_score, average_precision_score, f1_score
 
         true = np.stack([rows.record(index, ["labels"])["labels"] for index in outputs]).astype(int)

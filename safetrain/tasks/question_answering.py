@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column, missing_column, text_columns
 from safetrain.data.names import QUESTIONS_AND_CONTEXTS, named, named_pair
@@ -21,8 +22,8 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, by_record
-from safetrain.tasks.core.batch import Batch
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, as_setting, by_record
+from safetrain.tasks.core.batch import Batch, to_device
 from safetrain.tasks.core.language_model import marked
 from safetrain.tasks.metrics.answers import Answers, BadAnswerError, match
 from safetrain.tasks.preprocessing.context_windows import (
@@ -65,11 +66,11 @@ class _Best(NamedTuple):
     null_probability: float
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(BaseTask):
     name = "question_answering"
     head = Head("AutoModelForQuestionAnswering", "MODEL_FOR_QUESTION_ANSWERING_MAPPING", "span")
     own_settings = frozenset({"text_pair", "label", "stride"})
-    metric_names = ("loss", "exact_match", "f1")
+    reported = (LOSS, Metric("exact_match"), Metric("f1"))
     grouped_by = ["text_pair", "input_ids"]  # noqa: RUF012
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
@@ -157,15 +158,19 @@ class QuestionAnswering(Task):
         return {name: each for name, each in super().model_inputs(batch).items() if name != "labels"}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any]:
-        """The model's own loss counts padding among the positions, and so depends on a row's batch."""
-        output = model(**self.model_inputs(batch))
-        logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
-        logits = logits.masked_fill(batch.inputs["attention_mask"][..., None] == 0, torch.finfo(logits.dtype).min)
-        share = float(any(batch.weights.values())) / 2
-        # Starts and ends are rows of their own, since CUDA's loss over a third dimension is not deterministic.
-        rows = logits.transpose(1, 2).flatten(0, 1)
-        sums = {name: F.cross_entropy(rows, batch.inputs[name].flatten(), reduction="sum") for name in batch.weights}
-        return {name: total * share for name, total in sums.items()}, logits
+        """The stock loss counts padding among the positions, and so depends on a row's batch. This one does not."""
+        takes_models_loss = self.keeps_custom_loss and bool(batch.weights)
+        output = model(**self.model_inputs(batch), **(_positions(batch) if takes_models_loss else {}))
+        logits = _span_logits(output, batch)
+        if takes_models_loss or not batch.weights:
+            return {name: output.loss.float() * weight for name, weight in batch.weights.items()}, logits
+        weights = to_device(batch.row_weights["labels"].astype(np.float32), logits.device)
+        return {"labels": (_span_losses(logits, batch.inputs["labels"]) * weights).sum()}, logits
+
+    def models_and_usual_loss(self, model: Callable[..., Any], batch: Batch) -> tuple[float | None, float]:
+        output = model(**self.model_inputs(batch), **_positions(batch))
+        usual = _span_losses(_span_logits(output, batch), batch.inputs["labels"]).mean()
+        return None if output.get("loss") is None else float(output.loss), float(usual)
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, logits = self.forward(model, batch)
@@ -207,7 +212,7 @@ class QuestionAnswering(Task):
         is_null = first == last == null_position(ids, self.spec.tokenizer)
         return [] if is_null else [self._text(rows, index, first, last)["prediction"]]
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         questions = by_record(rows, outputs).values()
         scores = [match(self.prediction(rows, own)["prediction"], self._accepted(rows, min(own))) for own in questions]
         return dict(zip(("exact_match", "f1"), np.mean(scores, axis=0).tolist(), strict=True))
@@ -221,8 +226,8 @@ class QuestionAnswering(Task):
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
         accepted, found = self._accepted(rows, min(outputs)), self.prediction(rows, outputs)
-        fault = (1 - match(found["prediction"], accepted)[1]) * (1 + found["score"])
-        return Answer(" | ".join(map(str, accepted)), str(found["prediction"]), fault)
+        badness = (1 - match(found["prediction"], accepted)[1]) * (1 + found["score"])
+        return Answer(" | ".join(map(str, accepted)), str(found["prediction"]), badness)
 
     def preprocessing_config(self) -> dict[str, Any]:
         return {**super().preprocessing_config(), "longest_answer": self._longest, "abstains": self._may_abstain}
@@ -239,3 +244,19 @@ def _token_spans(batch: pa.RecordBatch) -> pa.Array:
     """Bad rows have been left out, and only keep their place here."""
     spans = (list(json.loads(cell or "{}").values()) for cell in batch["label"].to_pylist())
     return pa.array([span if set(map(type, span)) == {int} else [0, 0] for span in spans], pa.large_list(pa.int64()))
+
+
+def _positions(batch: Batch) -> dict[str, Tensor]:
+    starts, ends = batch.inputs["labels"].unbind(1)
+    return {"start_positions": starts, "end_positions": ends}
+
+
+def _span_logits(output: Any, batch: Batch) -> Tensor:
+    logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
+    return logits.masked_fill(batch.inputs["attention_mask"][..., None] == 0, torch.finfo(logits.dtype).min)
+
+
+def _span_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    # Starts and ends are rows of their own, since CUDA's loss over a third dimension is not deterministic.
+    losses = F.cross_entropy(logits.transpose(1, 2).flatten(0, 1), labels.flatten(), reduction="none")
+    return losses.view(-1, 2).mean(1)

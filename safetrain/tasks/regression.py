@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from safetrain.config.metrics import LOSS, MAE, RMSE, Metric
 from safetrain.data.cache import Cache
 from safetrain.data.columns import missing_column
 from safetrain.data.names import SCORE_NAMES, named, normalised
@@ -65,7 +66,7 @@ class Regression(Labelled):
     name = "regression"
     head = Head(*SEQUENCE_HEAD, "scores")
     own_settings = frozenset({"text_pair", "label", "unlabelled", "decimal"})
-    metric_names = ("loss", "rmse", "mae", "pearson", "spearman")
+    reported = (LOSS, RMSE, MAE, Metric("pearson"), Metric("spearman"))
     label_kind = "scalar"
     problem_type = "regression"
 
@@ -134,7 +135,7 @@ class Regression(Labelled):
         sums, output = self.forward(model, batch)
         return Scored(sums, output.logits[:, 0].float().tolist())
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         from scipy.stats import rankdata
 
         true, predicted = rows.column("label").to_numpy()[list(outputs)], np.array(list(outputs.values()))

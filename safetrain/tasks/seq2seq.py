@@ -5,6 +5,7 @@ from typing import Any
 
 import sacrebleu
 
+from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column
 from safetrain.data.rows import Rows
@@ -16,7 +17,7 @@ from safetrain.models.limits import Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, as_setting, only
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, as_setting, only
 from safetrain.tasks.core.batch import Batch
 from safetrain.tasks.core.language_model import (
     marked,
@@ -31,13 +32,13 @@ from safetrain.tasks.preprocessing.languages import language_columns, set_langua
 from safetrain.tasks.preprocessing.tokenise import FULL_TARGET_LENGTH, overlong_rows
 
 
-class Seq2Seq(Task):
+class Seq2Seq(BaseTask):
     name = "seq2seq"
     head = Head("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING", "words")
     own_settings = frozenset(
         {"target", "target_file", "validation_target_file", "source_lang", "target_lang", "prefix", "max_target_length"}
     )
-    metric_names = ("loss", "token_accuracy", "bleu", "chrf")
+    reported = (LOSS, Metric("token_accuracy"), Metric("bleu"), Metric("chrf"))
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
         data = self.config.data
@@ -112,7 +113,7 @@ class Seq2Seq(Task):
                 written = tokenizer.batch_decode(generated, skip_special_tokens=True)
         return Scored(sums, list(zip(hits, written, strict=True)))
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         scores = {"token_accuracy": token_accuracy(hits for hits, _ in outputs.values())}
         if self.spec.tokenizer is None:
             return scores

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cache import Cache
 from safetrain.data.cells import INTEGERS
 from safetrain.data.columns import Role, find_column, holds_lists, missing_column, one_column, text_columns
@@ -16,7 +17,7 @@ from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Example, Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.core.base import Answer, Outputs, Scored, Task, by_record
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, by_record
 from safetrain.tasks.core.batch import IGNORED, Batch
 from safetrain.tasks.metrics.entities import entities, entity_scores
 from safetrain.tasks.preprocessing.class_checks import doubtful_classes, stray_labels
@@ -32,13 +33,13 @@ _UNEVEN = Cause(
 _SHOWN_TOKENS = 24
 
 
-class TokenClassification(Task):
+class TokenClassification(BaseTask):
     """A word's tag is trained on, and read from, its first token."""
 
     name = "token_classification"
     head = Head("AutoModelForTokenClassification", "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING", "tags")
     own_settings = frozenset({"label", "labels"})
-    metric_names = ("loss", "f1", "precision", "recall", "accuracy")
+    reported = (LOSS, Metric("f1"), Metric("precision"), Metric("recall"), Metric("accuracy"))
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
         data, chosen = self.config.data, {}
@@ -89,7 +90,7 @@ class TokenClassification(Task):
         numbered = not self.tokenised and all(name.isdigit() for name in self.labels)
         message = "the tags are numbers with no names, so entities cannot be told and each word is scored by itself"
         unnamed = Finding("suspicious-labels", "warning", message, "list the tags' names in data.labels")
-        return [*doubtful_classes(self.classes), *([unnamed] if numbered else [])]
+        return [*doubtful_classes(splits, self.classes), *([unnamed] if numbered else [])]
 
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         ids = self.classes.valid_ids(rows.split)
@@ -133,7 +134,7 @@ class TokenClassification(Task):
         """A word that the tokenizer drops, such as a lone zero-width space, is outside any entity."""
         return [self.classes.names[tag] if tag != NO_TOKEN else "O" for tags, _ in outputs.values() for tag in tags]
 
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         return entity_scores(self._both_tags(rows, windows) for windows in by_record(rows, outputs).values())
 
     def _both_tags(self, rows: Rows, windows: Outputs) -> tuple[list[str], list[str]]:

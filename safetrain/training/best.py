@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from safetrain.config.schema import EvalConfig
+from safetrain.config.metrics import Metric
 from safetrain.strategies.base import Strategy
 from safetrain.training.job import Job
 
@@ -27,17 +27,17 @@ class Best:
         self.judged = step
         # Ranks on unlike machines might round a score differently, and must not part ways over it.
         metrics = job.group.exchange(metrics)[0]
-        if not self.is_beaten_by(metrics, settings):
+        if not self.is_beaten_by(metrics, job.task.objective):
             self.stale += 1
             return
         self.step, self.metrics, self.stale = step, metrics, 0
         if settings.keep_best:
             self.weights = strategy.whole_state(frozen_too=False)
 
-    def is_beaten_by(self, metrics: dict[str, float], settings: EvalConfig) -> bool:
-        sign = -1 if settings.lower_is_better else 1
-        return sign * metrics.get(settings.metric, math.nan) > (
-            sign * self.metrics[settings.metric] if self.metrics else -math.inf
+    def is_beaten_by(self, metrics: dict[str, float], objective: Metric) -> bool:
+        sign = -1 if objective.lower_is_better else 1
+        return sign * metrics.get(objective.name, math.nan) > (
+            sign * self.metrics[objective.name] if self.metrics else -math.inf
         )
 
     def is_out_of_patience(self, job: Job) -> bool:

@@ -45,7 +45,7 @@ def evaluate(job: Job, strategy: Strategy, split: str, indices: Ints, advance: A
 
 
 def metrics_of(job: Job, split: str, loss: float, outputs: Outputs) -> dict[str, float]:
-    return {"loss": loss, **job.task.metrics(job.splits[split], outputs, loss)}
+    return {"loss": loss, **job.task.score_split(job.splits[split], outputs, loss)}
 
 
 def infer(

@@ -13,7 +13,7 @@ from safetrain.config.schema import Config
 from safetrain.data.rows import Ints, Rows
 from safetrain.distributed.group import Group
 from safetrain.findings import Finding
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.core.batch import Batch
 from safetrain.training.fast_paths.paths import FastPaths
 from safetrain.training.plan import Costs, Plan, deal
@@ -24,7 +24,7 @@ class Job:
     """`token_budget` and `fast` change only where all ranks agree. `tell` passes a finding on to the user."""
 
     config: Config
-    task: Task
+    task: BaseTask
     splits: Mapping[str, Rows]
     collate: Collator | CustomCollator
     group: Group

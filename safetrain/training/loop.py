@@ -3,28 +3,19 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
 
 from safetrain.distributed.heartbeat import TRAINING
 from safetrain.distributed.signals import StopRequest
 from safetrain.findings import SafetrainError
 from safetrain.strategies.base import Strategy
-from safetrain.tasks.core.base import Outputs
 from safetrain.training.best import Best
+from safetrain.training.callbacks import Callbacks, Evaluation
 from safetrain.training.checkpoint.manager import CheckpointManager
 from safetrain.training.evaluation import GivenUpError, GiveUp, infer, metrics_of, rows_to_score
 from safetrain.training.job import Job
 from safetrain.training.prefetcher import Prefetcher
 from safetrain.training.step import NonFiniteError, StepResult, run_step
-
-
-class Observer(Protocol):
-    def stepped(self, result: StepResult, seconds: float) -> None: ...
-
-    def evaluating(self, split: str) -> None: ...
-
-    def evaluated(self, step: int, split: str, metrics: dict[str, float], outputs: Outputs) -> None: ...
 
 
 class Paused(Exception):
@@ -41,42 +32,49 @@ class Loop:
 
     job: Job
     strategy: Strategy
-    observer: Observer
+    callbacks: Callbacks
     checkpoints: CheckpointManager
     best: Best
     stop: StopRequest
     deadline: float = math.inf
     _step_seconds: float = 0.0
 
-    def fit(self, step: int = 0, was_last: bool = False) -> int:
-        """Go on after `step`, and return the last one. The planned last one is left for the caller to score.
+    def fit(self, step: int = 0, was_last: bool = False) -> tuple[int, bool]:
+        """Goes on after `step`. Returns the last step, and whether that has been validated already.
 
         A checkpoint comes before its step's validation. `was_last` says that a shorter plan ended at `step`.
         """
-        job, plan, every = self.job, self.job.plan, self.job.config.eval.every
-        interval, prefetcher = (
-            plan.steps_per_epoch if every == "epoch" else every,
-            Prefetcher(job, self.strategy.hardware.device),
-        )
-        self.stop.deferred, clock = job.config.checkpoint.keep > 0, time.perf_counter()
-        while step < plan.steps:
+        job = self.job
+        run = self.callbacks.run
+        every = job.config.eval.every
+        interval = job.plan.steps_per_epoch if every == "epoch" else every
+        prefetcher = Prefetcher(job, self.strategy.hardware.device)
+        self.stop.deferred = job.config.checkpoint.keep > 0
+        self.callbacks.each(lambda callback: callback.on_train_begin(run))
+        run.stop_requested = bool(self.strategy.largest(run.stop_requested)[0])
+        is_validated = False
+        clock = time.perf_counter()
+        while step < job.plan.steps and not run.stop_requested:
             if step and (step % interval == 0 or was_last):
                 self._validate_or_pause(step)
-                if self.best.is_out_of_patience(job):
+                run.stop_requested = bool(self.strategy.largest(run.stop_requested)[0])
+                if self.best.is_out_of_patience(job) or run.stop_requested:
+                    is_validated = True
                     break
-                clock, was_last = time.perf_counter(), False
+                clock = time.perf_counter()
+                was_last = False
             step += 1
             result = self._step(step, prefetcher)
-            started, clock = clock, time.perf_counter()
-            self._step_seconds = clock - started
-            self.observer.stepped(result, self._step_seconds)
+            self._step_seconds = time.perf_counter() - clock
+            clock += self._step_seconds
+            self._announce(replace(result, seconds=self._step_seconds))
             if self._save_or_pause(step):
                 clock = time.perf_counter()
         self.checkpoints.save(self.strategy, step, self.best)
         self.stop.deferred = False
         if number := int(self.strategy.largest(self.stop.number)[0]):
             raise Paused(step, number)
-        return step
+        return step, is_validated
 
     def validate(self, step: int, give_up: GiveUp = None) -> None:
         if "validation" in self.job.splits:
@@ -84,11 +82,19 @@ class Loop:
 
     def score(self, step: int, split: str, give_up: GiveUp = None) -> dict[str, float]:
         job = self.job
+        run = self.callbacks.run
+        run.step = step
         job.group.activity.enter("evaluation", step)
-        self.observer.evaluating(split)
+        self.callbacks.each(lambda callback: callback.on_evaluate_begin(run, split))
         loss, outputs = infer(job, self.strategy, split, rows_to_score(job, split), None, give_up)
-        self.observer.evaluated(step, split, metrics := metrics_of(job, split, loss, outputs), outputs)
-        return metrics
+        evaluation = Evaluation(split, metrics_of(job, split, loss, outputs), outputs)
+        self.callbacks.each(lambda callback: callback.on_evaluate(run, evaluation))
+        return evaluation.metrics
+
+    def _announce(self, result: StepResult) -> None:
+        run = self.callbacks.run
+        run.step = result.step
+        self.callbacks.each(lambda callback: callback.on_step_end(run, result))
 
     def _step(self, step: int, prefetcher: Prefetcher) -> StepResult:
         self.job.group.activity.enter(TRAINING)
@@ -110,7 +116,10 @@ class Loop:
     def _save_or_pause(self, step: int) -> bool:
         """Whether a checkpoint was written. What any rank wants, all do."""
         is_late = self._is_late(step) and step < self.job.plan.steps
-        number, late, due = self.strategy.largest(self.stop.number, is_late, self.checkpoints.is_due(step))
+        run = self.callbacks.run
+        wishes = (self.stop.number, is_late, self.checkpoints.is_due(step), run.stop_requested)
+        number, late, due, stop_requested = self.strategy.largest(*wishes)
+        run.stop_requested = bool(stop_requested)
         if not (number or late or due):
             return False
         self.checkpoints.save(self.strategy, step, self.best)

@@ -1,52 +1,61 @@
-"""The optimizer, and the learning rate as a function of the step."""
+"""Building the optimizer that `train.optimizer` or `optimizer._target_` names."""
 
-import math
-from collections.abc import Iterable
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
-from safetrain.config.schema import Config, TrainConfig
-from safetrain.strategies.base import MakeOptimizer
+from safetrain.config.schema import TrainConfig
+from safetrain.findings import usage_error
+from safetrain.models.custom_code import arguments_of, import_subclass
+from safetrain.models.parameter_patterns import matching
+from safetrain.strategies.base import LR_SCALE
 
-_HEAD_LR = 1e-3
-_LORA_FACTOR = 10
-_USUAL_TIMESCALE = 10_000
-
-
-def peak_lr(config: Config) -> float:
-    if config.train.lr != "auto":
-        return config.train.lr
-    rates = {"none": config.model.lr, "head": _HEAD_LR, "lora": min(_LORA_FACTOR * config.model.lr, _HEAD_LR)}
-    return rates[config.adapter.name]
+_BUILT_IN = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
 
 
-def learning_rate(step: int, steps: int, config: Config) -> float:
-    """The rate of a step, counted from 1. It is transformers' schedule of the same name, with no state to restore."""
-    train, done = config.train, step - 1
-    warmup = math.ceil(train.warmup * steps) if train.warmup < 1 else int(train.warmup)
-    if done < warmup:
-        return peak_lr(config) * done / warmup
-    progress = (done - warmup) / max(steps - warmup, 1)
-    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
-    factors["inverse_sqrt"] = math.sqrt((warmup or _USUAL_TIMESCALE) / (done + (0 if warmup else _USUAL_TIMESCALE)))
-    return peak_lr(config) * factors[train.schedule]
+@dataclass(frozen=True)
+class OptimizerFactory:
+    """A strategy calls it once it has placed the parameters. The step sets the rate."""
 
+    kind: type[torch.optim.Optimizer]
+    arguments: Mapping[str, Any]
+    lr: float
+    weight_decay: float
+    lr_scale: Mapping[str, float]
 
-def optimizer_factory(train: TrainConfig) -> MakeOptimizer:
-    """The strategy calls the result once it has placed the parameters. The step sets the rate."""
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], train: TrainConfig) -> "OptimizerFactory":
+        """`settings` are those under `optimizer`."""
+        kind = _BUILT_IN[train.optimizer]
+        if "_target_" in settings:
+            kind = import_subclass("optimizer._target_", settings["_target_"], torch.optim.Optimizer)
+        accepted = inspect.signature(kind).parameters.values()
+        if train.weight_decay and not any(
+            each.name == "weight_decay" or each.kind is each.VAR_KEYWORD for each in accepted
+        ):
+            raise usage_error(f"{kind.__name__} has no weight decay", "remove train.weight_decay")
+        arguments = arguments_of(settings)
+        arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
+        return cls(kind, arguments, float(train.lr), train.weight_decay, train.lr_scale)
 
-    def make(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in trainable if p.dim() > 1], "weight_decay": train.weight_decay},
-            {"params": [p for p in trainable if p.dim() <= 1], "weight_decay": 0.0},
+    def __call__(self, model: nn.Module) -> torch.optim.Optimizer:
+        patterns = matching(model, self.lr_scale, "train.lr_scale")
+        groups = defaultdict(list)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                scale = self.lr_scale[patterns[parameter]] if parameter in patterns else 1.0
+                # Biases and the weights of norms are not decayed.
+                groups[parameter.dim() <= 1, scale].append(parameter)
+        settings = [
+            {"params": parameters, "weight_decay": 0.0 if is_exempt else self.weight_decay, LR_SCALE: scale}
+            for (is_exempt, scale), parameters in sorted(groups.items(), key=lambda item: item[0])
         ]
-        groups = [group for group in groups if group["params"]]
-        if train.optimizer == "sgd":
-            return torch.optim.SGD(groups)
-        if train.optimizer == "adafactor":
-            return torch.optim.Adafactor(groups)
-        return torch.optim.AdamW(groups, fused=all(p.device.type in ("cpu", "cuda") for p in trainable))
-
-    return make
+        arguments = {"lr": self.lr, **self.arguments}
+        if self.kind is torch.optim.AdamW and not {"fused", "foreach"} & set(arguments):
+            arguments["fused"] = all(each.device.type in ("cpu", "cuda") for each in model.parameters())
+        return self.kind(settings, **arguments)

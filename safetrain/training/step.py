@@ -16,11 +16,12 @@ from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.models.randomness import seed_everything
 from safetrain.strategies.base import Strategy, Terms, Totals
 from safetrain.tasks.core.batch import Batch
+from safetrain.training.first_pass import with_first_pass
 from safetrain.training.job import Job
 from safetrain.training.memory import PassTooLargeError, row_too_large
-from safetrain.training.optimizer import learning_rate
 from safetrain.training.plan import Costs
 from safetrain.training.prefetcher import Prefetcher
+from safetrain.training.schedule import learning_rate
 
 _ROWS_TO_NAME = 256
 
@@ -34,6 +35,7 @@ class StepResult:
     grad_norm: float
     lr: float
     tokens: int
+    seconds: float = 0.0
 
 
 class NonFiniteError(SafetrainError):
@@ -51,7 +53,7 @@ def run_step(
     batches = prefetcher.batches(step) if prefetcher else job.step_batches(step)
     weights = {name: sum(batch.weights[name] for batch in batches) for name in batches[0].weights}
     sums = strategy.total([*weights.values(), sum(batch.tokens for batch in batches)])
-    lr = learning_rate(step, job.plan.steps, job.config)
+    lr = learning_rate(step, job.plan.steps, job.config.train)
     # A rank that has targets knows that the step has some, and need not wait for the device to say so.
     if not any(weights.values()):
         *step_weights, tokens = read(sums)
@@ -109,6 +111,8 @@ def _accumulate(job: Job, strategy: Strategy, step: int, batches: list[Batch], t
         return terms
 
     strategy.set_training(True)
+    if job.task.has_first_pass:
+        batches = with_first_pass(job, strategy, step, batches)
     loss = torch.zeros((), device=strategy.hardware.device)
     too_large = 0
     position = activity.position

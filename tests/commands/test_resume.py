@@ -17,7 +17,7 @@ from benchmarks import crashes
 from safetrain.cli.main import main
 from safetrain.commands import train
 from safetrain.commands.reporting.lock import FolderLock
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from safetrain.training import loop
 from safetrain.training.checkpoint import durable
 from tests.support import faults, models, rows
@@ -276,13 +276,13 @@ def test_somebody_elses_checkpoints_are_never_touched(safetrain, job):
 
 
 def test_the_row_with_no_finite_loss_is_named_and_may_be_skipped(safetrain, job, reviews, monkeypatch):
-    plain = Task.loss_terms
+    plain = BaseTask.loss_terms
 
     def loss_terms(task, model, batch):
         poisoned = (batch.inputs["input_ids"] == models.UNKNOWN).any()
         return {name: term + (torch.inf if poisoned else 0) for name, term in plain(task, model, batch).items()}
 
-    monkeypatch.setattr(Task, "loss_terms", loss_terms)
+    monkeypatch.setattr(BaseTask, "loss_terms", loss_terms)
     data = rows.labelled(56)
     data[20]["text"] += " poison"
     command = [*job, f"data={rows.write_csv(reviews, data)}", "data.validation_fraction=0", "output_dir=out"]

@@ -1,3 +1,6 @@
+import time
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -133,3 +136,27 @@ def test_a_recorded_config_composes_to_itself(tmp_path):
 def test_identity_covers_the_result_but_not_length_or_layout():
     assert identity(config_of("train.epochs=9", "nproc=2", "strategy=ddp", "data=e")) == identity(config_of())
     assert identity(config_of("train.lr=0.1")) != identity(config_of())
+
+
+def test_an_experiment_file_overrides_presets_and_the_command_line_replaces_them():
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/small.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /model: minilm\n  - override /data: imdb\ntrain:\n  epochs: 7\n"
+    )
+    file = ConfigFile(Path("conf"))
+
+    chosen = compose(["+experiment=small"], file)
+    replaced = compose(["+experiment=small", "model=roberta"], file)
+
+    assert (chosen["model"], chosen["train"]["epochs"]) == (compose(["model=minilm"], ConfigFile())["model"], 7)
+    assert replaced["model"] == compose(["model=roberta"], ConfigFile())["model"]
+    assert replaced["data"] == compose(["data=imdb"], ConfigFile())["data"]
+
+
+def test_hydras_run_dir_is_the_run_folder_unless_output_dir_is_set():
+    Path("own.yaml").write_text("hydra:\n  run:\n    dir: runs/${train.seed}/${now:%Y}\n")
+
+    assert compose(["train.seed=3"], ConfigFile(Path(), "own"))["output_dir"] == f"runs/3/{time.strftime('%Y')}"
+    assert compose(["hydra.run.dir=here"], ConfigFile())["output_dir"] == "here"
+    assert compose(["hydra.run.dir=here", "output_dir=there"], ConfigFile())["output_dir"] == "there"
+    assert compose(["hydra.job.name=x"], ConfigFile())["output_dir"] is None

@@ -12,7 +12,7 @@ from transformers.models.bert import modeling_bert
 
 from safetrain.cli import main
 from safetrain.commands.preflight import ranks_check, stages
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from safetrain.training import loop
 
 
@@ -25,7 +25,7 @@ class RaiseInForward:
     stamp: os.PathLike
 
     def __call__(self, rank):
-        original, calls = Task.loss_terms, []
+        original, calls = BaseTask.loss_terms, []
 
         def loss_terms(task, model, batch):
             calls.extend([None] * torch.is_grad_enabled())
@@ -35,7 +35,7 @@ class RaiseInForward:
             return original(task, model, batch)
 
         if rank in self.guilty:
-            Task.loss_terms = loss_terms
+            BaseTask.loss_terms = loss_terms
 
     def strike(self):
         raise RuntimeError("planted fault")
@@ -143,14 +143,14 @@ class AtStep:
     step: int
 
     def __call__(self, rank, patch=setattr):
-        plain, terms, struck = loop.run_step, Task.loss_terms, []
+        plain, terms, struck = loop.run_step, BaseTask.loss_terms, []
 
         def loss_terms(task, model, batch):
             found = terms(task, model, batch)
             return found if struck else struck.append(None) or self.strike(found)
 
         def run_step(job, engine, step, *args):
-            patch(Task, "loss_terms", loss_terms if step == self.step else terms)
+            patch(BaseTask, "loss_terms", loss_terms if step == self.step else terms)
             return plain(job, engine, step, *args)
 
         if rank in self.guilty:
@@ -217,3 +217,23 @@ class HangInBackward(AtStep):
     def strike(self, terms):
         terms["labels"].register_hook(lambda _: time.sleep(3600))
         return terms
+
+
+@dataclass
+class SignalAfterStep:
+    """For any task: the guilty ranks get the signal as that step ends."""
+
+    guilty: tuple
+    step: int
+    number: int
+
+    def __call__(self, rank):
+        plain = loop.run_step
+
+        def run_step(job, strategy, step, *args):
+            result = plain(job, strategy, step, *args)
+            if step == self.step and rank in self.guilty:
+                os.kill(os.getpid(), self.number)
+            return result
+
+        loop.run_step = run_step

@@ -6,12 +6,12 @@ import transformers as hf
 
 from safetrain.strategies.ddp import Ddp
 from safetrain.tasks.classification import Classification
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from tests.support import models, rows
 
 
 def test_metric_code_is_rehearsed(safetrain, bert, reviews, monkeypatch):
-    monkeypatch.setattr(Classification, "metrics", lambda *_: 1 / 0)
+    monkeypatch.setattr(Classification, "score_split", lambda *_: 1 / 0)
 
     outcome = safetrain(f"model={bert}", f"data={reviews}", "device=cpu")
 
@@ -33,14 +33,14 @@ def test_the_save_is_rehearsed_and_leaves_nothing(safetrain, bert, reviews, monk
 
 
 def test_a_late_large_batch_runs_out_of_memory_before_step_1(safetrain, bert, tmp_path, monkeypatch):
-    original, most = Task.loss_terms, 600
+    original, most = BaseTask.loss_terms, 600
 
     def small_device(task, model, batch):
         if batch.inputs["input_ids"].numel() > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return original(task, model, batch)
 
-    monkeypatch.setattr(Task, "loss_terms", small_device)
+    monkeypatch.setattr(BaseTask, "loss_terms", small_device)
     data = rows.tokenised(300)
     data[5]["input_ids"] = [9] * 32
     command = [f"model={bert}", f"data={rows.write_jsonl(tmp_path / 'train.jsonl', data)}", "train.epochs=1"]

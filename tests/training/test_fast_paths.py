@@ -33,6 +33,7 @@ MODELS = {
 
 
 class PlainTask:
+    uses_models_loss = True
     purpose, labelled, input_names = "train", True, ("input_ids", "attention_mask")
     has_targets, head = False, SimpleNamespace(labels_per_token=True, reads_text=True, writes_words=True)
 
@@ -195,7 +196,7 @@ def test_batches_that_are_made_ahead_are_the_same(safetrain, roberta, reviews, m
 def test_the_heads_gradient_does_not_overflow_fp16_before_it_is_averaged():
     hidden = torch.full((1000, 4), 200.0).half()
     weight = torch.zeros(8, 4, dtype=torch.float16, requires_grad=True)
-    labels = torch.zeros(1000, dtype=torch.int64)
+    labels = chunked_loss.TokenLabels(torch.zeros(1000, dtype=torch.int64))
 
     (chunked_loss.ChunkedLoss.apply(hidden, weight, None, labels, chunked_loss.LogitTransform()) / 1000).backward()
 

@@ -224,11 +224,23 @@ def table_rules(column: str, bound: Bound, role: str, ignored: int | None) -> li
     return [InTable(column, bound, below, role, ignored) for below in (False, True)]
 
 
+def _sequence_rules(column: str, limits: Limits) -> list[Rule]:
+    """A further sequence of a row goes through the same embeddings and positions as `input_ids` would."""
+    rules: list[Rule] = [HasTokens(column)]
+    if "input_ids" in limits.values:
+        rules += table_rules(column, limits.values["input_ids"], "input_ids", None)
+    if limits.length:
+        rules.append(FitsPositions(column, limits.length, explain_length(limits.length, limits)))
+    return rules
+
+
 def rules_for(columns: Sequence[str], per_token: Sequence[str], limits: Limits, has_targets: bool) -> list[Rule]:
     """The rules for rows with these integer columns. `has_targets` says that the labels are the decoder's side."""
     rules: list[Rule] = [HasTokens("input_ids")] if "input_ids" in columns else []
     for column in columns:
-        if bound := limits.values.get(column):
+        if column.endswith("_input_ids") and column != "decoder_input_ids":
+            rules += _sequence_rules(column, limits)
+        elif bound := limits.values.get(column):
             rules += table_rules(column, bound, column, IGNORED if column.endswith(("label", "labels")) else None)
     if "input_ids" not in columns:
         return rules

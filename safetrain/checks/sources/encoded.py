@@ -19,7 +19,7 @@ from safetrain.findings import Example
 from safetrain.models.limits import Bound, Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.special_tokens import as_ids
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 
 _FOR_STATISTICS = ("input_ids", "attention_mask", "labels")
 
@@ -27,7 +27,7 @@ _FOR_STATISTICS = ("input_ids", "attention_mask", "labels")
 class EncodedRows:
     """With `has_custom_collator`, what the labels mean is left to the checks of that collator's batches."""
 
-    def __init__(self, task: Task, rows: Rows, limits: Limits, has_custom_collator: bool) -> None:
+    def __init__(self, task: BaseTask, rows: Rows, limits: Limits, has_custom_collator: bool) -> None:
         self.split = rows.split
         self._task = task
         self._rows = rows
@@ -97,7 +97,7 @@ def locate_in(rows: Rows, index: int, example: Example) -> Example:
     return rows.example(index, column, example.value, example.detail.replace(example.column, column, 1))
 
 
-def fixes_for_command(task: Task, prober: Prober, limits: Limits) -> Fixes:
+def fixes_for_command(task: BaseTask, prober: Prober, limits: Limits) -> Fixes:
     token_inputs = ["input_ids", "labels"] if task.head.writes_words else ["input_ids"]
     sizes = [limits.values[name].limit for name in token_inputs if name in limits.values]
     is_pretrained = task.spec.settings.pretrained

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from safetrain.checks.bad_rows import count_rows, judge, left_out
 from safetrain.checks.fixes import COMMAND
@@ -31,7 +32,7 @@ from safetrain.models.probing.probe import CannotProbeError, find_limits, stated
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import ModelSpec
 from safetrain.models.special_tokens import settle_pad
-from safetrain.tasks.core.base import Purpose, Task
+from safetrain.tasks.core.base import BaseTask, Purpose
 from safetrain.tasks.core.choose import choose_task
 from safetrain.tasks.preprocessing.tokenised import unused_columns
 
@@ -43,7 +44,7 @@ class Prepared:
     `records` counts the user's rows in each split, which may have been joined or split into the encoded ones.
     """
 
-    task: Task
+    task: BaseTask
     splits: Mapping[str, Rows]
     records: Mapping[str, int]
     limits: Limits
@@ -67,6 +68,7 @@ def prepare_rows(
         config = with_preprocessing_config(config, spec, sources[main], purpose)
     task = choose_task(config, spec, sources[main], purpose)
     report.task = task.name
+    report.lower_is_better = task.objective.lower_is_better
     cache = Cache(config.data.cache_dir)
 
     records, violations = _read(task, sources, cache, found)
@@ -112,7 +114,7 @@ def prepare_rows(
 
 
 def _read(
-    task: Task, sources: Mapping[str, Source], cache: Cache, found: list[Finding]
+    task: BaseTask, sources: Mapping[str, Source], cache: Cache, found: list[Finding]
 ) -> tuple[dict[str, Rows], list[Violation]]:
     data = task.config.data
     holds_out = "validation" not in sources
@@ -120,14 +122,17 @@ def _read(
     violations: list[Violation] = []
     for split, source in sources.items():
         roles = task.roles(source)
+        roles |= task.numbers.roles(split, source, roles)
         if task.tokenised and split == "train":
             found += unused_columns(source, roles, task.input_names)
         if split == "train" and holds_out and data.group is not None:
             roles["group"] = Role((find_column(source, "data.group", data.group),), "class")
         rows, malformed = load(split, source, roles, cache)
         rows = without(rows, malformed)
+        not_numbers = task.numbers.read(rows) if len(rows) else []
+        rows = without(rows, not_numbers)
         rows, unwanted = task.sift(rows, cache)
-        violations += [*malformed, *unwanted]
+        violations += [*malformed, *not_numbers, *unwanted]
         rows = without(rows, unwanted)
         splits |= hold_out(rows, data, task.grouped_by) if split == "train" and holds_out else {split: rows}
     return splits, violations
@@ -146,14 +151,19 @@ def _require_rows(splits: dict[str, Rows], violations: list[Violation], config: 
         del splits[split]
 
 
-def _probe(task: Task, splits: Mapping[str, Rows], report: Report, found: list[Finding]) -> tuple[Prober, Limits, bool]:
+def _probe(
+    task: BaseTask, splits: Mapping[str, Rows], report: Report, found: list[Finding]
+) -> tuple[Prober, Limits, bool]:
     spec = task.spec
     with fetching(spec.settings.name, "model.config"):
         prober = Prober.from_config(spec.config, task.head, partial(spec.construct, task.head))
     spec.fixed = prober.fixed
+    first = next(iter(splits.values()))
+    for name in task.numbers.inputs or ():
+        prober.extra_inputs[name] = torch.from_numpy(task.numbers.of(name, first, np.zeros(1, np.int64)))
     if not task.head.reads_text:
         return prober, Limits({"labels": Bound(spec.config.num_labels)}, None, None, None, None), False
-    inputs = [name for rows in splits.values() for name in task.input_columns(rows)]
+    inputs = [name for rows in splits.values() for name in task.input_columns(rows)] if task.uses_models_loss else []
     inputs += [name for name in task.input_names if name == "token_type_ids"]
     try:
         limits, probed = find_limits(prober, inputs, spec.context_length), True

@@ -40,8 +40,12 @@ def with_preprocessing_config(config: Config, spec: ModelSpec, source: Source, p
     if (own := preprocessing_config.get("model_class")) and config.model.target is None:
         # A name in a downloaded file is never imported unasked.
         raise usage_error(f"{config.model.name} was trained as a class of its own", override("model._target_", own))
-    settings: dict[str, Any] = {"adapter": {}, "train.class_weights": "none"}
+    settings: dict[str, Any] = {"adapter": {}, "train.class_weights": "none", "train.freeze": []}
     task = config.task if config.task != "auto" else preprocessing_config.get("task") or _task_of_head(spec)
+    if task not in (None, config.task, *TASKS):
+        raise usage_error(f"{config.model.name} was trained for a task of your own", override("task", task))
+    settings["model.args"] = preprocessing_config.get("model_args", {}) | config.model.args
+    spec.settings = spec.settings.model_copy(update={"args": settings["model.args"]})
     if preprocessing_config and task == preprocessing_config.get("task"):
         settings |= {
             f"data.{key}": value for key, value in _usable(preprocessing_config, source).items() if key not in given
@@ -52,7 +56,7 @@ def with_preprocessing_config(config: Config, spec: ModelSpec, source: Source, p
             for key, value in preprocessing_config.get("generate", {}).items()
             if key not in stated
         }
-    if task is not None and "labels" in TASKS[task].own_settings and spec.has_head(TASKS[task].head):
+    if task in TASKS and "labels" in TASKS[task].own_settings and spec.has_head(TASKS[task].head):
         names = declared_names(config.data.labels, spec) or spec.class_names
         if names != spec.class_names and set(names) <= set(spec.class_names):
             raise usage_error("data.labels differs from the order of the model's own classes", "remove data.labels")

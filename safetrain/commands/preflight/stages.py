@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from safetrain.checks.bad_rows import skipped_rows
+from safetrain.checks.behaviour.custom_loss import settle_loss
 from safetrain.checks.behaviour.weights import bf16_in_fp16
 from safetrain.checks.collator import Collator
 from safetrain.checks.custom_collator import CustomCollator
@@ -22,33 +23,40 @@ from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import listed
 from safetrain.models.custom_code import custom_collator
 from safetrain.models.memory import release_memory
+from safetrain.models.parameter_patterns import matching
 from safetrain.models.weights import Built, build_model
 from safetrain.strategies.base import Strategy
 from safetrain.strategies.choose import layer_drop, strategy_class, strategy_name
 from safetrain.strategies.hardware import Hardware, choose_hardware, unused_gpus
+from safetrain.strategies.zero_config import strategy_options
+from safetrain.training.callbacks import Callback, build_callbacks
 from safetrain.training.checkpoint.manager import whole_tensors
 from safetrain.training.dry_run import rehearse, rehearse_without_weights
 from safetrain.training.fast_paths import paths
 from safetrain.training.fast_paths.paths import FastPaths
 from safetrain.training.fast_paths.verification import Verifier
 from safetrain.training.job import Job
-from safetrain.training.optimizer import optimizer_factory, peak_lr
+from safetrain.training.optimizer import OptimizerFactory
+from safetrain.training.optimizer_check import check_optimizer
+from safetrain.training.schedule import peak_lr
 
 Weights = Iterable[tuple[str, Tensor]]
 
 
 @dataclass
 class Preflight:
-    """A checked job. `built` is an untouched model, or None once an engine has taken it."""
+    """A checked job. `built` is an untouched model, or None once a strategy has taken it."""
 
     prepared: Prepared
     job: Job
     hardware: Hardware
     built: Built | None
+    make_optimizer: OptimizerFactory
+    callbacks: list[Callback]
     candidates: FastPaths = field(default_factory=FastPaths)
 
     def new_strategy(self, weights: Weights = ()) -> Strategy:
-        """Each engine gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
+        """Each strategy gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
         config, task = self.job.config, self.job.task
         model = (self.built or build_model(task.spec, task.head, config)).model
         self.built, state = None, model.state_dict()
@@ -56,23 +64,26 @@ class Preflight:
             state[name].copy_(tensor)
         del state
         self.candidates = paths.install(model, task, config)
-        return strategy_class(config.strategy.name)(model, optimizer_factory(config.train), self.hardware, config)
+        return strategy_class(config.strategy.name)(model, self.make_optimizer, self.hardware, strategy_options(config))
 
 
 def prepare_data(session: Session) -> Prepared:
     with session.together() as found:
-        prepared = prepare_rows(session.config, session.locations, session.report, found, session.purpose)
+        prepared = prepare_rows(session.config, session.locations, session.reporter.report, found, session.purpose)
     task = prepared.task
     budgets = {"data.max_length": task.budget.source, "data.max_target_length": task.budget.target}
     session.config = task.config.updated({key: n for key, n in budgets.items() if n and not task.tokenised})
     example = task.show(prepared.main)
-    session.report.example = example or encoded_example(task, prepared.main)
-    session.summarise([*describe_data(prepared), *([("example", example)] if example else [])])
+    session.reporter.report.example = example or encoded_example(task, prepared.main)
+    session.reporter.summarise([*describe_data(prepared), *([("example", example)] if example else [])])
     return prepared
 
 
 def run_preflight(session: Session) -> Preflight:
     hardware = _settle_layout(session)
+    with session.together():
+        make_optimizer = OptimizerFactory.of(session.config.optimizer, session.config.train)
+        callbacks = build_callbacks(session.config.callbacks) if session.purpose == "train" else []
     prepared = prepare_data(session)
     config, task = session.config, prepared.task
     kind, trains = strategy_class(config.strategy.name), task.purpose == "train"
@@ -90,32 +101,48 @@ def run_preflight(session: Session) -> Preflight:
             budget,
             kind.in_lockstep,
             hardware.call_cost,
-            session.tell,
+            session.reporter.tell,
         )
         session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
-        preflight = Preflight(prepared, job, hardware, built)
+        preflight = Preflight(prepared, job, hardware, built, make_optimizer, callbacks)
         found += built.findings
+        settle_loss(task, built.model, prepared.main)
         found += collate.scan(job.splits, config.train.batch_size) if isinstance(collate, CustomCollator) else []
         if hardware.precision == "fp16" and config.model.pretrained and task.spec.config.dtype == torch.bfloat16:
             found.append(bf16_in_fp16("train.precision=bf16"))
         del built
         assert preflight.built is not None
-        found += (
-            [*layer_drop(config, task.spec.config), *_check_selection(job)] if trains else _untrained(preflight.built)
-        )
+        if trains:
+            found += layer_drop(config, task.spec.config)
+            _check_selection(job)
+            _check_optimizer(preflight, kind.shards_state)
+        else:
+            found += _untrained(preflight.built)
     if session.world.size > 1:
         ranks_check.compare_models(session, job, preflight.built)
-    session.summarise(describe_training(job, preflight.built, hardware))
+    session.reporter.summarise(describe_training(job, preflight.built, hardware))
     return preflight
 
 
-def _check_selection(job: Job) -> list[Finding]:
+def _check_optimizer(preflight: Preflight, is_sharded: bool) -> None:
+    assert preflight.built is not None
+    config = preflight.job.config
+    model = preflight.built.model
+    matching(model, config.train.lr_scale, "train.lr_scale")
+    dims = {parameter.dim() for parameter in model.parameters() if parameter.requires_grad}
+    if config.optimizer and dims:
+        sharded_by = config.strategy.name if is_sharded else None
+        check_optimizer(
+            preflight.make_optimizer, dims, preflight.hardware.device, sharded_by, config.checkpoint.keep > 0
+        )
+
+
+def _check_selection(job: Job) -> None:
     settings = job.config.eval
     if (settings.keep_best or settings.patience) and "validation" not in job.splits:
         raise usage_error(
             "eval.keep_best and eval.patience need a validation split", "set data.validation, or remove them"
         )
-    return []
 
 
 def _untrained(built: Built) -> list[Finding]:
@@ -136,12 +163,12 @@ def _settle_layout(session: Session) -> Hardware:
         found += kind.vet(session.config, hardware)
         found += unused_gpus(asked, hardware)
     session.device_count = hardware.device_count
-    session.report.devices = session.group.exchange(str(hardware.device))
+    session.reporter.report.devices = session.group.exchange(str(hardware.device))
     if session.world.size > 1:
         ranks_check.compare_commands(session)
         seconds = ranks_check.time_collective(session, hardware)
         session.group.activity.enter(PREPARATION)
-        session.summarise(
+        session.reporter.summarise(
             [("ranks", f"{session.world.size} agree; connecting and a test all-reduce took {seconds:.2f} s")]
         )
         if kind.shards_state and session.config.checkpoint.keep and session.purpose == "train":
@@ -168,7 +195,7 @@ def _resolved(config: Config, hardware: Hardware) -> Config:
 
 def dry_run(session: Session, preflight: Preflight) -> None:
     if not session.config.checks.dry_run:
-        session.report.checks_not_run["dry run"] = "checks.dry_run=false"
+        session.reporter.report.checks_not_run["dry run"] = "checks.dry_run=false"
         return
     job = preflight.job
     session.group.activity.enter(DRY_RUN)
@@ -185,12 +212,12 @@ def dry_run(session: Session, preflight: Preflight) -> None:
     release_memory()
     with session.together() as found:
         found += findings
-    session.report.dry_runs = ["passed"] * session.world.size
-    session.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])
+    session.reporter.report.dry_runs = ["passed"] * session.world.size
+    session.reporter.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])
 
 
 def verified_strategy(session: Session, preflight: Preflight, weights: Callable[[], Weights] = tuple) -> Strategy:
-    """Builds an engine, and verifies the fast paths on it."""
+    """Builds a strategy, and verifies the fast paths on it."""
     job = preflight.job
     verifier = Verifier(job, lambda: preflight.new_strategy(weights()))
     job.fast, findings = verifier.choose(preflight.candidates)
@@ -199,12 +226,12 @@ def verified_strategy(session: Session, preflight: Preflight, weights: Callable[
     with session.together() as found:
         found += findings
     if names := [text for name, text in paths.DESCRIPTIONS.items() if getattr(job.fast, name)]:
-        session.summarise([("fast paths", ", ".join(names))])
+        session.reporter.summarise([("fast paths", ", ".join(names))])
     return verifier.strategy
 
 
 def training_strategy(session: Session, preflight: Preflight, weights: Callable[[], Weights]) -> Strategy:
-    """Builds the engine of the run itself. Without a dry run, the fast paths have yet to be verified."""
+    """Builds the strategy of the run itself. Without a dry run, the fast paths have yet to be verified."""
     if session.config.checks.dry_run:
         return preflight.new_strategy(weights())
     strategy = verified_strategy(session, preflight, weights)
@@ -218,7 +245,7 @@ def training_strategy(session: Session, preflight: Preflight, weights: Callable[
 
 def claim_folder(session: Session, prepared: Prepared) -> None:
     if session.world.is_main:
-        session.tell(session.folder.claim(session.config))
+        session.reporter.tell(session.folder.claim(session.config))
         if prepared.left_out:
             session.folder.write_skipped(skipped_rows(prepared.left_out))
     session.folder.claimed = True

@@ -9,8 +9,8 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, TextColumn
 
 from safetrain.commands.reporting.terminal import Terminal
-from safetrain.commands.session import Session
 from safetrain.findings.text import format_metrics
+from safetrain.training.callbacks import Callback, Evaluation, Run
 from safetrain.training.evaluation import Advance
 from safetrain.training.step import StepResult
 
@@ -20,17 +20,20 @@ _LONGEST_SILENCE = 60.0
 
 
 @contextmanager
-def counting_rows(session: Session, total: int) -> Iterator[Advance]:
-    """A bar on a terminal, and anywhere else a line now and then."""
-    terminal, last_line = session.terminal, time.monotonic()
+def counting_rows(terminal: Terminal | None, total: int) -> Iterator[Advance]:
+    """A bar on a terminal, and anywhere else a line now and then. Only rank 0 has a `terminal`."""
+    if terminal is None:
+        yield None
+        return
+    last_line = time.monotonic()
 
     def say(done: int) -> None:
         nonlocal last_line
         if time.monotonic() - last_line > _LONGEST_SILENCE:
-            session.say(f"row {min(done, total):,}/{total:,}")
+            terminal.say(f"row {min(done, total):,}/{total:,}")
             last_line = time.monotonic()
 
-    if not (session.world.is_main and terminal.out.is_interactive):
+    if not terminal.out.is_interactive:
         yield say
         return
     with Progress(console=terminal.out, transient=True) as bar:
@@ -38,10 +41,10 @@ def counting_rows(session: Session, total: int) -> Iterator[Advance]:
         yield lambda done: bar.update(task, completed=done)
 
 
-class ProgressDisplay:
+class ProgressDisplay(Callback):
     def __init__(self, terminal: Terminal, steps: int) -> None:
         self._terminal, self._steps = terminal, steps
-        self._recent: deque[tuple[StepResult, float]] = deque(maxlen=_RECENT_STEPS)
+        self._recent: deque[StepResult] = deque(maxlen=_RECENT_STEPS)
         self._last_line = time.monotonic()
         self._bar: Progress | None = None
         if terminal.out.is_interactive:
@@ -51,8 +54,8 @@ class ProgressDisplay:
             self._task = self._bar.add_task("", total=steps)
             self._bar.start()
 
-    def stepped(self, result: StepResult, seconds: float) -> None:
-        self._recent.append((result, seconds))
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        self._recent.append(result)
         if self._bar:
             self._bar.update(self._task, completed=result.step, description=self._status())
             return
@@ -65,13 +68,13 @@ class ProgressDisplay:
             self._terminal.say(f"step {result.step}/{self._steps}  {self._status()}")
             self._last_line = time.monotonic()
 
-    def evaluating(self, split: str) -> None:
+    def on_evaluate_begin(self, run: Run, split: str) -> None:
         if self._bar:
             self._bar.update(self._task, description=f"scoring the {split} split")
 
-    def evaluated(self, step: int, split: str, metrics: dict[str, float]) -> None:
-        self._terminal.say(f"{split} at step {step}:  {format_metrics(metrics)}")
-        if self._bar:
+    def on_evaluate(self, run: Run, evaluation: Evaluation) -> None:
+        self._terminal.say(f"{evaluation.split} at step {run.step}:  {format_metrics(evaluation.metrics)}")
+        if self._bar and self._recent:
             self._bar.update(self._task, description=self._status())
 
     def close(self) -> None:
@@ -79,7 +82,8 @@ class ProgressDisplay:
             self._bar.stop()
 
     def _status(self) -> str:
-        latest, seconds = self._recent[-1][0], sum(seconds for _, seconds in self._recent)
-        rate = sum(result.tokens for result, _ in self._recent) / seconds
+        latest = self._recent[-1]
+        seconds = sum(result.seconds for result in self._recent)
+        rate = sum(result.tokens for result in self._recent) / seconds
         left = timedelta(seconds=round((self._steps - latest.step) * seconds / len(self._recent)))
         return f"loss {latest.loss:.4f}  {rate:,.0f} tokens/s  {left} left"

@@ -9,7 +9,7 @@ import numpy as np
 
 from safetrain.data.rows import Rows
 from safetrain.findings.text import shorten
-from safetrain.tasks.core.base import Outputs, Task, by_record
+from safetrain.tasks.core.base import BaseTask, Outputs, by_record
 from safetrain.tasks.core.batch import IGNORED
 from safetrain.tasks.core.language_model import marked
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, FULL_TARGET_LENGTH
@@ -17,7 +17,7 @@ from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, FULL_TARGET_LENG
 _BINS, _MISTAKES, _SHOWN_CHARACTERS = 30, 20, 400
 
 
-def length_histograms(task: Task, rows: Rows) -> dict[str, dict[str, list[int]]]:
+def length_histograms(task: BaseTask, rows: Rows) -> dict[str, dict[str, list[int]]]:
     sides = {"tokens": (FULL_LENGTH, "input_ids")} if "input_ids" in rows.columns else {}
     sides |= {"target tokens": (FULL_TARGET_LENGTH, "labels")} if task.has_targets and "labels" in rows.columns else {}
     histograms = {}
@@ -29,12 +29,12 @@ def length_histograms(task: Task, rows: Rows) -> dict[str, dict[str, list[int]]]
     return histograms
 
 
-def label_counts(task: Task, splits: Mapping[str, Rows]) -> dict[str, dict[str, int]]:
+def label_counts(task: BaseTask, splits: Mapping[str, Rows]) -> dict[str, dict[str, int]]:
     classes = getattr(task, "classes", None)
     return {split: dict(classes.sizes(split)) for split in splits if split in classes.counts} if classes else {}
 
 
-def encoded_example(task: Task, rows: Rows) -> str | None:
+def encoded_example(task: BaseTask, rows: Rows) -> str | None:
     """For a task that does not show a row of its own."""
     if not task.head.reads_text:
         return None
@@ -48,7 +48,7 @@ def encoded_example(task: Task, rows: Rows) -> str | None:
     return marked(task.spec.tokenizer, ids, trained)
 
 
-def review(task: Task, rows: Rows, outputs: Outputs) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def review(task: BaseTask, rows: Rows, outputs: Outputs) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Scores for each class, and the worst mistakes."""
     records = by_record(rows, outputs).values()
     answers = {min(own): answer for own in records if (answer := task.answers(rows, own)) is not None}
@@ -66,7 +66,9 @@ def review(task: Task, rows: Rows, outputs: Outputs) -> tuple[list[dict[str, Any
         for name in sorted(wanted | found)
     ]
     mistakes = []
-    for index in heapq.nlargest(_MISTAKES, (i for i in answers if answers[i].fault > 0), lambda i: answers[i].fault):
+    for index in heapq.nlargest(
+        _MISTAKES, (i for i in answers if answers[i].badness > 0), lambda i: answers[i].badness
+    ):
         place, answer = rows.example(index), answers[index]
         texts = {"input": _input(task, rows, index), "expected": answer.expected, "given": answer.given}
         shown = {key: shorten(text, _SHOWN_CHARACTERS) for key, text in texts.items()}
@@ -74,7 +76,7 @@ def review(task: Task, rows: Rows, outputs: Outputs) -> tuple[list[dict[str, Any
     return classes, mistakes
 
 
-def _input(task: Task, rows: Rows, index: int) -> str:
+def _input(task: BaseTask, rows: Rows, index: int) -> str:
     if "input_ids" not in rows.columns:
         media = rows.record(index, ["media"])["media"] if "media" in rows.columns else None
         return media if isinstance(media, str) else ""

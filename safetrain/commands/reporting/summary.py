@@ -30,11 +30,11 @@ def describe_data(prepared: Prepared) -> Lines:
 
 def _limits(prepared: Prepared) -> Iterator[str]:
     task, limits = prepared.task, prepared.limits
-    sides = [("tokens", "input_ids", limits.max_length, task.budget.source)]
+    sides = [("tokens", task.sequences(prepared.main), limits.max_length, task.budget.source)]
     if task.has_targets and task.labelled:
-        sides.append(("target tokens", "labels", limits.max_target_length, task.budget.target))
-    for what, column, limit, budget in sides:
-        longest = max(int(rows.lengths(column).max()) for rows in prepared.splits.values())
+        sides.append(("target tokens", ["labels"], limits.max_target_length, task.budget.target))
+    for what, columns, limit, budget in sides:
+        longest = max(int(rows.lengths(column).max()) for rows in prepared.splits.values() for column in columns)
         parts = [f"longest row {longest:,}"] + ([f"budget {budget:,}"] if budget and not task.tokenised else [])
         yield f"{f'{limit:,} {what}' if limit else f'any number of {what}'} ({', '.join(parts)})"
     if words := limits.values.get("input_ids"):
@@ -65,7 +65,8 @@ def _describe_steps(job: Job) -> str:
     config, plan = job.config, job.plan
     epochs = f"{plan.steps / plan.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
     length = f"{plan.steps:,} of {counted(plan.batch_size, 'row')} ({epochs} epoch{'s' * (epochs != '1')})"
-    return f"{length}; {config.train.optimizer}, lr {config.train.lr:g}, {config.train.schedule}"
+    optimizer = config.optimizer.get("_target_", config.train.optimizer)
+    return f"{length}; {optimizer}, lr {config.train.lr:g}, {config.train.schedule}"
 
 
 def _size(count: int) -> str:

@@ -6,20 +6,22 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from safetrain.findings import Finding
 from safetrain.findings.text import describe_error
+from safetrain.training.callbacks import Callback, Evaluation, Run
+from safetrain.training.step import StepResult
 
 _CLOSING_SECONDS = 30.0
 _ID_FILE = ".safetrain-tracker-id"
 
 
 @dataclass(frozen=True)
-class Run:
+class TrackedRun:
     """`name` is the same for every attempt at one run. `done` is the steps that the attempts before have kept."""
 
     folder: Path
@@ -32,7 +34,7 @@ class Run:
 Tracker = Generator[None, Any, None]
 
 
-def _tensorboard(run: Run) -> Tracker:
+def _tensorboard(run: TrackedRun) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.done + 1) as writer:
@@ -41,7 +43,7 @@ def _tensorboard(run: Run) -> Tracker:
                 writer.add_scalar(name, value, news[0])
 
 
-def _mlflow(run: Run) -> Tracker:
+def _mlflow(run: TrackedRun) -> Tracker:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     from mlflow import MlflowClient
@@ -69,7 +71,7 @@ def _mlflow(run: Run) -> Tracker:
     client.set_terminated(own, "FINISHED" if news else "KILLED")
 
 
-def _wandb(run: Run) -> Tracker:
+def _wandb(run: TrackedRun) -> Tracker:
     for name, value in {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_CONSOLE": "off"}.items():
         os.environ.setdefault(name, value)
     import wandb
@@ -85,43 +87,59 @@ def _wandb(run: Run) -> Tracker:
     own.finish(0 if news else 1)
 
 
-_TRACKERS: dict[str, Callable[[Run], Tracker]] = {"tensorboard": _tensorboard, "mlflow": _mlflow, "wandb": _wandb}
+_TRACKERS: dict[str, Callable[[TrackedRun], Tracker]] = {
+    "tensorboard": _tensorboard,
+    "mlflow": _mlflow,
+    "wandb": _wandb,
+}
 
 
-class Trackers:
-    """Each runs in a thread of its own."""
+class Trackers(Callback):
+    """Each tracker runs in a thread of its own."""
 
-    def __init__(
-        self, folder: Path, settings: Mapping[str, Any], done: int, tell: Callable[[list[Finding]], None]
-    ) -> None:
+    def __init__(self, names: Sequence[str], tell: Callable[[list[Finding]], None]) -> None:
         self._tell = tell
-        self._queues: dict[str, queue.SimpleQueue[Any]] = {name: queue.SimpleQueue() for name in settings["trackers"]}
-        if self._queues and not (done and (folder / _ID_FILE).exists()):
-            (folder / _ID_FILE).write_text(uuid.uuid4().hex[:16])
-        run = Run(folder, (folder / _ID_FILE).read_text() if self._queues else "", settings, done)
-        self._threads = {
-            name: threading.Thread(target=self._serve, args=(name, run), daemon=True) for name in self._queues
-        }
-        for thread in self._threads.values():
-            thread.start()
+        self._queues: dict[str, queue.SimpleQueue[Any]] = {name: queue.SimpleQueue() for name in names}
+        self._threads: dict[str, threading.Thread] = {}
+        self._has_finished = False
 
-    def log(self, step: int, section: str, values: Mapping[str, float]) -> None:
-        self._send((step, {f"{section}/{name}": value for name, value in values.items() if math.isfinite(value)}))
+    def on_train_begin(self, run: Run) -> None:
+        if not self._queues:
+            return
+        id_file = run.folder / _ID_FILE
+        if not (run.step and id_file.exists()):
+            id_file.write_text(uuid.uuid4().hex[:16])
+        tracked = TrackedRun(run.folder, id_file.read_text(), run.config, run.step)
+        for name in self._queues:
+            self._threads[name] = threading.Thread(target=self._serve, args=(name, tracked), daemon=True)
+            self._threads[name].start()
 
-    def close(self, finished: bool) -> None:
-        self._send(finished)
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        self._log(run.step, "train", {name: value for name, value in asdict(result).items() if name != "step"})
+
+    def on_evaluate(self, run: Run, evaluation: Evaluation) -> None:
+        self._log(run.step, evaluation.split, evaluation.metrics)
+
+    def on_train_end(self, run: Run) -> None:
+        self._has_finished = True
+
+    def close(self) -> None:
+        self._send(self._has_finished)
         deadline = time.monotonic() + _CLOSING_SECONDS
         for name, thread in self._threads.items():
             thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
                 self._warn(name, f"it has not answered for {_CLOSING_SECONDS:g} s", "")
 
-    def _send(self, news: Any) -> None:
-        for name, waiting in self._queues.items():
-            if self._threads[name].is_alive():
-                waiting.put(news)
+    def _log(self, step: int, section: str, values: Mapping[str, float]) -> None:
+        self._send((step, {f"{section}/{name}": value for name, value in values.items() if math.isfinite(value)}))
 
-    def _serve(self, name: str, run: Run) -> None:
+    def _send(self, news: Any) -> None:
+        for name, thread in self._threads.items():
+            if thread.is_alive():
+                self._queues[name].put(news)
+
+    def _serve(self, name: str, run: TrackedRun) -> None:
         try:
             next(tracker := _TRACKERS[name](run))
             while True:

@@ -28,6 +28,8 @@ class Prober:
         """`construct` builds the same kind of model from another config."""
         self.copy = ModelCopy(model, _call_with_ids)
         self.run = self.copy.run
+        # What a user's model class needs besides token ids, for one row.
+        self.extra_inputs: dict[str, Tensor] = {}
         self.head, self.construct, self.config = head, construct, config_of(self.copy.model)
         self.fixed = frozenset(name for name, each in model.named_parameters() if not each.requires_grad)
         if head.reads_text:
@@ -53,7 +55,7 @@ class Prober:
     def inputs(self, length: int = SHORT, target_length: int = SHORT) -> dict[str, Tensor]:
         """One valid row of the given size."""
         ids = self._tokens(length)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self.extra_inputs}
         if self.head.writes_words:
             inputs["labels"] = self._tokens(target_length if self.config.is_encoder_decoder else length)
         elif self.head.targets == "scores":

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from safetrain.config.metrics import Metric
 from safetrain.config.schema import Config
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column, is_tokenised, text_columns
@@ -22,8 +23,10 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head, ModelSpec
-from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, pad
+from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, pad, to_device
+from safetrain.tasks.core.losses import TokenScores, cross_entropy_by_row, score_loss_by_row
 from safetrain.tasks.preprocessing.budget import Budget, find_budget
+from safetrain.tasks.preprocessing.record_numbers import WEIGHT, RecordNumbers
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, TextEncoding, fingerprint, overlong_rows
 from safetrain.tasks.preprocessing.tokenised import input_roles
 
@@ -42,26 +45,30 @@ class Scored:
 
 @dataclass(frozen=True)
 class Answer:
-    """`fault` is 0 for a right answer, and larger for a worse one. `wanted` and `found` are pairs of a class and a
+    """`badness` is 0 for a right answer, and larger for a worse one. `wanted` and `found` are pairs of a class and a
     thing of that class, from which each class is scored."""
 
     expected: str
     given: str
-    fault: float
+    badness: float
     wanted: frozenset[tuple[str, Any]] = frozenset()
     found: frozenset[tuple[str, Any]] = frozenset()
 
 
-class Task(ABC):
+class BaseTask(ABC):
     name: ClassVar[str]
     head: ClassVar[Head]
     # The keys under `data.` that mean something to this task and not to all.
     own_settings: ClassVar[frozenset[str]]
-    metric_names: ClassVar[tuple[str, ...]]
+    reported: ClassVar[tuple[Metric, ...]]
     # The columns whose equal values stay on one side of a held-out split, if not all of the model's inputs.
     grouped_by: ClassVar[list[str] | None] = None
     # Whether the label at each position is the target of the position before it.
     predicts_next: ClassVar[bool] = False
+    # Whether the loss is the model's own, or one that is equal to it. The fast paths rely on that.
+    uses_models_loss: ClassVar[bool] = True
+    # Whether each step begins with `run_first_pass` and `couple_rows`.
+    has_first_pass: ClassVar[bool] = False
 
     def __init__(self, config: Config, spec: ModelSpec, source: Source, purpose: Purpose = "train") -> None:
         """`source` is the first split. Its columns are recorded in `self.config`, and other splits must match."""
@@ -70,6 +77,10 @@ class Task(ABC):
         self.input_names = spec.input_names(self.head)
         self.budget = Budget()
         self.labels: list[str] | None = None
+        # Set where the model's class turns out to have a loss of its own, which the task would otherwise replace.
+        self.keeps_custom_loss = False
+        weight_column = config.data.weight if purpose == "train" else None
+        self.numbers = RecordNumbers(weight_column, self.input_names if spec.custom_class else ())
         self.config = config
         self.config = config.updated({"task": self.name, **self.choose_columns(source)})
 
@@ -88,7 +99,7 @@ class Task(ABC):
         return roles
 
     def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
-        """The rows with their labels in final form, and faults to leave out before any are held out."""
+        """The rows with their labels in final form, and violations to leave out before any are held out."""
         return rows, []
 
     @abstractmethod
@@ -109,7 +120,7 @@ class Task(ABC):
         return fingerprint(self.spec.require_tokenizer())
 
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
-        """Rows with the model's input columns, and faults in those. Tokenised rows are never cut or repaired."""
+        """Rows with the model's input columns, and violations in those. Tokenised rows are never cut or repaired."""
         if self.tokenised:
             return rows, []
         data, tokenizer = self.config.data, self.spec.require_tokenizer()
@@ -130,8 +141,13 @@ class Task(ABC):
         """One encoded row for people, where it is not plain what is trained."""
         return None
 
+    def sequences(self, rows: Rows) -> list[str]:
+        """The columns of token ids that go through the model."""
+        return ["input_ids"]
+
     def input_columns(self, rows: Rows) -> list[str]:
-        return [name for name in rows.columns if name in self.input_names or name in ("input_ids", "labels")]
+        wanted = {*self.input_names, "input_ids", "labels"} - set(self.numbers.inputs or ())
+        return [name for name in rows.columns if name in wanted]
 
     def per_token(self, lists: Sequence[str]) -> list[str]:
         """Those of the columns of lists that hold a value for each token."""
@@ -155,18 +171,48 @@ class Task(ABC):
         arrays = pad(examples, self.spec.config.pad_token_id)
         return arrays, arrays["attention_mask"].sum(axis=1)
 
-    def weigh(self, labels: NDArray[Any], split: str) -> NDArray[Any]:
-        """What each row weighs in the loss: how many things the model's mean runs over."""
+    def count_targets(self, arrays: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
+        """Returns for each row how many things the model's mean loss runs over, or None without labels."""
+        labels = arrays.get("labels")
+        if labels is None:
+            return None
         if self.head.targets in ("scores", "span"):
             return np.ones(len(labels))
-        return np.asarray((labels != IGNORED).reshape(len(labels), -1).sum(axis=1))
+        targets = labels[:, 1:] if self.predicts_next else labels
+        return np.asarray((targets != IGNORED).reshape(len(labels), -1).sum(axis=1))
+
+    @property
+    def loss_settings(self) -> list[str]:
+        """The settings in use that make the training loss another than the plain one."""
+        train = self.config.train
+        in_use = {
+            "train.class_weights": train.class_weights != "none",
+            "train.label_smoothing": train.label_smoothing,
+            "data.weight": self.config.data.weight,
+        }
+        return [key for key, is_used in in_use.items() if is_used and self.purpose == "train"]
+
+    def row_factors(self, arrays: Mapping[str, NDArray[Any]], rows: Rows, indices: Ints) -> NDArray[np.float32]:
+        """Returns what each training row's loss is multiplied by."""
+        if self.numbers.weight_column is None:
+            return np.ones(len(indices), np.float32)
+        return self.numbers.of(WEIGHT, rows, indices)
 
     def collate(self, rows: Rows, indices: Ints, seed: Sequence[int]) -> Batch:
         return self.batch_of(*self.pad([self.example(rows, int(index), seed) for index in indices]), rows, indices)
 
     def batch_of(self, arrays: Mapping[str, NDArray[Any]], tokens: Ints, rows: Rows, indices: Ints) -> Batch:
-        weights = {"labels": self.weigh(arrays["labels"], rows.split).astype(np.float64)} if "labels" in arrays else {}
-        return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, indices, weights, tokens)
+        """Scores count every row alike and smooth nothing, so that they compare between runs."""
+        extra = {name: self.numbers.of(name, rows, indices) for name in self.numbers.inputs or ()}
+        inputs = {name: torch.from_numpy(array) for name, array in (extra | dict(arrays)).items()}
+        counts = self.count_targets(arrays)
+        if counts is None:
+            return Batch(inputs, indices, {}, tokens)
+        if rows.split != "train" or not self.loss_settings:
+            return Batch(inputs, indices, {"labels": counts.astype(np.float64)}, tokens)
+        factors = self.row_factors(arrays, rows, indices)
+        weights = {"labels": counts * factors.astype(np.float64)}
+        return Batch(inputs, indices, weights, tokens, row_factors=factors, smoothing=self.config.train.label_smoothing)
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = dict(batch.inputs)
@@ -181,7 +227,32 @@ class Task(ABC):
         The model's own mean loss is scaled back to a sum, so whatever it adds to it, such as a router's loss, stays.
         """
         output = model(**self.model_inputs(batch))
-        return {name: output.loss.float() * weight for name, weight in batch.weights.items()}, output
+        if batch.row_factors is None or isinstance(output, TokenScores):
+            return {name: output.loss.float() * weight for name, weight in batch.weights.items()}, output
+        losses = self._usual_losses(output.logits, batch.inputs["labels"], batch.smoothing)
+        return {"labels": (losses * to_device(batch.row_factors, losses.device)).sum()}, output
+
+    def _usual_losses(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        if self.head.targets == "scores":
+            return score_loss_by_row(logits, labels, self.spec.config.problem_type == "regression")
+        return cross_entropy_by_row(logits, labels, self.predicts_next, smoothing)
+
+    def models_and_usual_loss(self, model: Callable[..., Any], batch: Batch) -> tuple[float | None, float]:
+        """Returns the mean loss of a batch as the model computes it, and as it follows from the model's logits."""
+        output = model(**self.model_inputs(batch))
+        counts = self.count_targets({"labels": batch.inputs["labels"].numpy()})
+        if counts is None or not counts.any() or not batch.weights["labels"]:
+            return None, 0.0
+        usual = self._usual_losses(output.logits, batch.inputs["labels"], 0.0).sum() / counts.sum()
+        return float(output.loss), float(usual)
+
+    def run_first_pass(self, model: Any, batch: Batch) -> Tensor:
+        """Returns something for each row, computed without gradients."""
+        raise NotImplementedError
+
+    def couple_rows(self, outputs: Tensor) -> Tensor:
+        """Turns the first pass of all rows of a step into each row's input `first_pass`."""
+        return outputs
 
     def loss_terms(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
         return self.forward(model, batch)[0]
@@ -191,8 +262,13 @@ class Task(ABC):
         """`in_lockstep` says that every forward pass is a collective, which matters to generation."""
 
     @abstractmethod
-    def metrics(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         """Scores besides the loss."""
+
+    @property
+    def objective(self) -> Metric:
+        """The metric that `eval.metric` names."""
+        return next(metric for metric in self.reported if metric.name == self.config.eval.metric)
 
     @abstractmethod
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
@@ -206,7 +282,11 @@ class Task(ABC):
         """What the export needs to encode new rows as these were."""
         chosen = self.config.data.model_dump(include={"text", "overlong", *self.own_settings}, exclude_defaults=True)
         budget = {"max_length": self.budget.source, "max_target_length": self.budget.target}
-        own = {"model_class": self.config.model.target} if self.config.model.target else {}
+        own = (
+            {"model_class": self.config.model.target, "model_args": self.config.model.args}
+            if self.config.model.target
+            else {}
+        )
         kept = {key: value for key, value in chosen.items() if not key.endswith("_file")}
         return {"task": self.name, **kept, **budget, "labels": self.labels, "tokenised": self.tokenised, **own}
 

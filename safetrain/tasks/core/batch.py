@@ -13,6 +13,8 @@ from torch import Tensor
 from safetrain.data.rows import Ints
 
 IGNORED = -100
+# The input that holds what a pass without gradients has made of the whole step.
+FIRST_PASS = "first_pass"
 
 # One row's model inputs: arrays, or one class id.
 Encoded = dict[str, NDArray[Any]]
@@ -27,11 +29,14 @@ class Batch:
     row_weights: Mapping[str, NDArray[np.float64]]
     row_tokens: Ints
     # The inputs as they were on the CPU, so that nothing has to be read back from a GPU.
-    kept: Mapping[str, Tensor] | None = None
+    host_inputs: Mapping[str, Tensor] | None = None
+    # Where the training loss is not the plain one: what each row's loss is multiplied by, and the label smoothing.
+    row_factors: NDArray[np.float32] | None = None
+    smoothing: float = 0.0
 
     @property
     def host(self) -> Mapping[str, Tensor]:
-        return self.kept or self.inputs
+        return self.host_inputs or self.inputs
 
     @property
     def weights(self) -> dict[str, float]:
@@ -43,13 +48,14 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         moved = {name: to_device(each, device) for name, each in self.inputs.items()}
-        return replace(self, inputs=moved, kept=self.host)
+        return replace(self, inputs=moved, host_inputs=self.host)
 
     def cast(self, dtype: torch.dtype | None) -> "Batch":
         """Gives pixels and audio the type of the weights, for a forward pass without autocast."""
         if dtype is None:
             return self
-        floats = {name: each for name, each in self.inputs.items() if each.is_floating_point() and name != "labels"}
+        floats = {name: each for name, each in self.inputs.items() if each.is_floating_point()}
+        floats = {name: each for name, each in floats.items() if name not in ("labels", FIRST_PASS)}
         return replace(self, inputs={**self.inputs, **{name: each.to(dtype) for name, each in floats.items()}})
 
     def pinned(self) -> "Batch":
@@ -58,7 +64,8 @@ class Batch:
     def part(self, rows: Ints) -> "Batch":
         inputs = {name: each[rows] for name, each in self.inputs.items()}
         weights = {name: each[rows] for name, each in self.row_weights.items()}
-        return Batch(inputs, self.indices[rows], weights, self.row_tokens[rows])
+        factors = None if self.row_factors is None else self.row_factors[rows]
+        return Batch(inputs, self.indices[rows], weights, self.row_tokens[rows], None, factors, self.smoothing)
 
     def split(self, most: int) -> list["Batch"]:
         """Splits the rows into at most that many parts with about equally many tokens, none of them empty."""
@@ -72,7 +79,8 @@ class Batch:
     def as_filler(self) -> "Batch":
         """The same work at weight zero, for a rank that has no rows and must still enter the collectives."""
         weights = {name: each * 0 for name, each in self.row_weights.items()}
-        return Batch(self.inputs, self.indices[:0], weights, self.row_tokens * 0)
+        factors = None if self.row_factors is None else self.row_factors * 0
+        return Batch(self.inputs, self.indices[:0], weights, self.row_tokens * 0, None, factors, self.smoothing)
 
 
 def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:

@@ -4,12 +4,14 @@ from safetrain.config.schema import Config
 from safetrain.data.source import Source
 from safetrain.findings import refusal, usage_error
 from safetrain.findings.text import listed
+from safetrain.models.custom_code import import_subclass
 from safetrain.models.spec import ModelSpec
 from safetrain.tasks.audio_classification import AudioClassification
 from safetrain.tasks.causal_lm import CausalLM
 from safetrain.tasks.classification import Classification
-from safetrain.tasks.core.base import Purpose, Task
+from safetrain.tasks.core.base import BaseTask, Purpose
 from safetrain.tasks.core.inference import infer_task
+from safetrain.tasks.custom import Task
 from safetrain.tasks.image_classification import ImageClassification
 from safetrain.tasks.masked_lm import MaskedLM
 from safetrain.tasks.multilabel import Multilabel
@@ -18,7 +20,7 @@ from safetrain.tasks.regression import Regression
 from safetrain.tasks.seq2seq import Seq2Seq
 from safetrain.tasks.token_classification import TokenClassification
 
-TASKS: dict[str, type[Task]] = {
+TASKS: dict[str, type[BaseTask]] = {
     task.name: task
     for task in (
         *(Classification, Multilabel, Regression, TokenClassification, QuestionAnswering),
@@ -27,15 +29,15 @@ TASKS: dict[str, type[Task]] = {
 }
 
 
-def choose_task(config: Config, spec: ModelSpec, source: Source, purpose: Purpose = "train") -> Task:
+def choose_task(config: Config, spec: ModelSpec, source: Source, purpose: Purpose = "train") -> BaseTask:
     given = set(config.data.model_dump(exclude_defaults=True)) & {key for t in TASKS.values() for key in t.own_settings}
     able = [name for name, task in TASKS.items() if spec.supports(task.head)]
     name: str = config.task
     if name == "auto":
         implied = [each for each in able if given <= TASKS[each].own_settings]
         name = implied[0] if len(implied) == 1 else infer_task(config.data, spec, source, implied or able)
-    kind = TASKS[name]
-    if name not in able:
+    kind = task_class(name)
+    if not spec.supports(kind.head):
         fix = "choose a model that has one" + (f"; this one does {listed(able, 10)}" if able else "")
         raise refusal("task-mismatch", f"a {spec.config.model_type} model has no head for {name}", fix)
     if foreign := sorted(given - kind.own_settings):
@@ -43,6 +45,38 @@ def choose_task(config: Config, spec: ModelSpec, source: Source, purpose: Purpos
         raise usage_error(f"data.{foreign[0]} means nothing to {name}", f"remove it, or set task={other}")
     if config.train.class_weights != "none" and not issubclass(kind, Classification):
         raise usage_error(f"train.class_weights means nothing to {name}", "remove it")
-    if config.eval.metric not in kind.metric_names:
-        raise usage_error(f"{name} has no metric {config.eval.metric}", f"choose from {listed(kind.metric_names)}")
-    return kind(config, spec, source, purpose)
+    names = [metric.name for metric in kind.reported]
+    if config.eval.metric not in names:
+        raise usage_error(f"{name} has no metric {config.eval.metric}", f"choose from {listed(names)}")
+    task = kind(config, spec, source, purpose)
+    _check_settings(task, name)
+    return task
+
+
+def task_class(name: str) -> type[BaseTask]:
+    if name in TASKS:
+        return TASKS[name]
+    kind = import_subclass("task", name, Task)  # type: ignore[type-abstract]
+    missing = [
+        *(each for each in ("auto_class", "columns") if not hasattr(kind, each)),
+        *sorted(kind.__abstractmethods__),
+    ]
+    if missing:
+        raise usage_error(f"{name} has no {missing[0]}", "see examples/custom_task.py")
+    kind.name = name
+    return kind
+
+
+def _check_settings(task: BaseTask, name: str) -> None:
+    config = task.config
+    if "train.label_smoothing" in task.loss_settings and (
+        task.head.targets in ("scores", "span") or not task.uses_models_loss
+    ):
+        raise usage_error(f"train.label_smoothing means nothing to {name}", "remove it")
+    joins_rows = "block_size" in task.own_settings and not task.tokenised and config.data.block_size != 0
+    if joins_rows and "data.weight" in task.loss_settings:
+        raise usage_error("data.weight weighs rows, and these are joined into blocks", "data.block_size=0")
+    if config.collator and not task.uses_models_loss:
+        raise usage_error(f"{name} pads its own rows", "remove collator")
+    if task.has_first_pass and config.strategy.name == "dp":
+        raise usage_error(f"{name} has a first pass, whose dropout strategy=dp could not repeat", "strategy=ddp")

@@ -12,13 +12,13 @@ from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import override
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.core.base import Task, as_setting
+from safetrain.tasks.core.base import BaseTask, as_setting
 from safetrain.tasks.preprocessing.class_checks import has_label
 
 SEQUENCE_HEAD = ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING")
 
 
-class Labelled(Task):
+class Labelled(BaseTask):
     label_kind: ClassVar[Kind]
     # What transformers calls the loss.
     problem_type: ClassVar[str]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -18,23 +17,13 @@ from safetrain.findings import SafetrainError, refusal
 from safetrain.findings.text import listed, override
 from safetrain.models.hub import Tokenizer
 from safetrain.tasks.core.base import Answer
+from safetrain.tasks.core.losses import TokenScores
 
 _BLANK = Cause("rows-skipped", "blank text is left out", "blank texts are left out", severity="note")
 _SHOWN_CHARACTERS = 320
 # Generation may run this much longer than the longest training target.
 _GENERATION_SLACK = 1.25
 _USUAL_NEW_TOKENS = 256
-
-
-@dataclass(frozen=True)
-class TokenScores:
-    """Stands in for a model's output when its logits are not kept.
-
-    Outside training, `best_tokens` has the likeliest token at each position that has a target.
-    """
-
-    loss: Tensor
-    best_tokens: Tensor | None
 
 
 def token_hits(output: Any, labels: Tensor) -> list[tuple[int, int]]:

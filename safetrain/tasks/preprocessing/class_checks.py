@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from safetrain.data.rows import Mask, Rows
 from safetrain.data.violations import Cause, Violation, violations_at
-from safetrain.findings import Example, Finding
+from safetrain.findings import Example, Finding, Severity
 from safetrain.findings.text import counted, listed, override, shorten
 from safetrain.tasks.preprocessing.classes import Classes
 
@@ -31,7 +32,7 @@ def has_label(rows: Rows, labels: list[str]) -> Mask:
 
 
 def stray_labels(rows: Rows, classes: Classes) -> list[Violation]:
-    """Rows whose label is no class, a fault for each kind of cure."""
+    """Rows whose label is no class, a violation for each kind of fix."""
     causes: dict[Cause, list[str]] = defaultdict(list)
     for label, class_id in classes.ids[rows.split].items():
         if not classes.is_valid(class_id):
@@ -62,13 +63,14 @@ def _cause(label: str, class_id: int | None, classes: Classes) -> Cause:
     why = f"the model's head has {width} outputs"
     if 0 not in ids:
         why += "; no row has class 0, so the labels may count from 1"
-    # A wider head cures ids near its edge. For a wild one it would only hide the slip.
+    # A wider head fixes ids near its edge. For a wild one it would only hide the mistake.
     plausible = max(ids) < 2 * max(width, len(ids))
     setting = f"model.config.num_labels={max(ids) + 1}" if plausible else ""
     return Cause("label-out-of-range", one, many, why, setting, "correct the labels")
 
 
-def suspicious_classes(train: Rows, classes: Classes, declared: bool) -> list[Finding]:
+def suspicious_classes(splits: Mapping[str, Rows], classes: Classes, declared: bool) -> list[Finding]:
+    train = splits["train"]
     column, trained = train.user_column("label"), classes.sizes("train")
     decimals = sum(_DECIMAL.fullmatch(name) is not None for name in trained)
     if not declared and len(trained) > _MANY_CLASSES and decimals > len(trained) / 2:
@@ -82,11 +84,11 @@ def suspicious_classes(train: Rows, classes: Classes, declared: bool) -> list[Fi
     if len(trained) == 1 and not strays:
         message = f"every training row has the same label, {shorten(next(iter(trained)))!r}"
         return [Finding("suspicious-labels", "error", message, "set data.label, or add rows of the other classes")]
-    return doubtful_classes(classes)
+    return doubtful_classes(splits, classes)
 
 
-def doubtful_classes(classes: Classes) -> list[Finding]:
-    return [*_lookalikes(classes), *_untrained(classes)]
+def doubtful_classes(splits: Mapping[str, Rows], classes: Classes) -> list[Finding]:
+    return [*_lookalikes(classes), *_untrained(splits, classes)]
 
 
 def _lookalikes(classes: Classes) -> list[Finding]:
@@ -100,7 +102,7 @@ def _lookalikes(classes: Classes) -> list[Finding]:
     return [Finding("suspicious-labels", "warning", message, "spell each class one way")] if alike else []
 
 
-def _untrained(classes: Classes) -> list[Finding]:
+def _untrained(splits: Mapping[str, Rows], classes: Classes) -> list[Finding]:
     findings = []
     trained = classes.sizes("train")
     for split in classes.counts:
@@ -110,7 +112,10 @@ def _untrained(classes: Classes) -> list[Finding]:
                 f"the {split} split has {counted(len(new), 'class', 'classes')} that no training row has: {listed(new)}"
             )
             fix = "spell the labels alike in every split, or add training rows of these classes"
-            findings.append(
-                Finding("suspicious-labels", "error" if len(new) == len(scored) else "warning", message, fix)
-            )
+            severity: Severity = "error" if len(new) == len(scored) else "warning"
+            spellings = [label for label, at in classes.ids[split].items() if at == classes.names.index(new[0])]
+            rows = splits[split]
+            found: list[int] = np.flatnonzero(has_label(rows, spellings)).tolist() if "label" in rows.columns else []
+            examples = tuple(rows.example(at, detail=f"has the label {shorten(new[0])}") for at in found[:1])
+            findings.append(Finding("suspicious-labels", severity, message, fix, examples=examples))
     return findings

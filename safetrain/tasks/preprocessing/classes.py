@@ -17,7 +17,7 @@ from safetrain.models.spec import Head, ModelSpec
 from safetrain.tasks.core.batch import IGNORED
 
 _INTEGER = re.compile(r"-?\d{1,18}")
-# With at least this many rows, a class id that only one row has is taken for a slip and not for a class.
+# With at least this many rows, a class id that only one row has is taken for a mistake and not for a class.
 _ROWS_TO_JUDGE = 50
 
 

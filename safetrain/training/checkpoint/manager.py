@@ -15,7 +15,9 @@ from torch import Tensor
 
 from safetrain.findings import refusal
 from safetrain.strategies.base import Strategy
+from safetrain.strategies.optimizer_state import group_numbers, restore_group_numbers
 from safetrain.training.best import Best
+from safetrain.training.callbacks import Callbacks
 from safetrain.training.checkpoint import durable, store
 from safetrain.training.job import Job
 from safetrain.training.step import idle_step
@@ -28,7 +30,9 @@ _ASSUMED_BYTES_A_SECOND = 1e8
 
 def checkpoint_bytes(job: Job, trained: int) -> int:
     """For that many trained parameters."""
-    return 4 * trained * (1 + 2 * (job.config.train.optimizer == "adamw") + job.config.eval.keep_best)
+    config = job.config
+    moments = 2 if config.train.optimizer == "adamw" else bool(config.optimizer)
+    return 4 * trained * (1 + moments + config.eval.keep_best)
 
 
 @dataclass
@@ -41,6 +45,7 @@ class CheckpointManager:
     size: int
     before: Callable[[], None] = lambda: None
     step: int | None = None
+    callbacks: Callbacks | None = None
     _took: float | None = None
     _clock: float = field(default_factory=time.monotonic)
 
@@ -108,6 +113,9 @@ class CheckpointManager:
             "micro_batch_tokens": {"asked": job.config.train.micro_batch_tokens, "used": job.token_budget},
             "skipped": job.skipped,
             "best": {key: value for key, value in vars(best).items() if key != "weights"},
+            "optimizer_groups": group_numbers(strategy.optimizer) if job.config.optimizer else [],
+            "callbacks": self.callbacks.state_dict() if self.callbacks else {},
+            "stop_requested": bool(self.callbacks and self.callbacks.run.stop_requested),
         }
 
 
@@ -127,9 +135,10 @@ def is_spoilt(name: str, tensor: Tensor, strategy: Strategy) -> bool:
 
 
 def restore(job: Job, strategy: Strategy, state: Mapping[str, Any], checkpoint: store.Checkpoint | None) -> Best:
-    """For an engine that was built with the checkpoint's weights. Only rank 0 has the `checkpoint` itself."""
+    """For a strategy that was built with the checkpoint's weights. Only rank 0 has the `checkpoint` itself."""
     optimizer = job.group.share(checkpoint.tensors("optimizer") if checkpoint else {}, strategy.hardware.device)
     strategy.restore_optimizer(optimizer, lambda: idle_step(job, strategy))
+    restore_group_numbers(strategy.optimizer, state.get("optimizer_groups", []))
     if state["loss_scale"] and strategy.loss_scale is not None:
         strategy.restore_scaler(state["loss_scale"])
     job.skipped = list(state["skipped"])

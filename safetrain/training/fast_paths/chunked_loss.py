@@ -33,14 +33,45 @@ class LogitTransform:
         return gradient if self.scale == 1 else gradient.mul_(self.scale)
 
 
+@dataclass(frozen=True)
+class TokenLabels:
+    """The token that each position is to predict, what its loss is multiplied by, and the label smoothing."""
+
+    ids: Tensor
+    factors: Tensor | None = None
+    smoothing: float = 0.0
+
+    def part(self, rows: slice) -> "TokenLabels":
+        return TokenLabels(self.ids[rows], None if self.factors is None else self.factors[rows], self.smoothing)
+
+    def summed_loss(self, logits: Tensor) -> Tensor:
+        losses = F.cross_entropy(logits.float(), self.ids, reduction="none", label_smoothing=self.smoothing)
+        return (losses if self.factors is None else losses * self.factors).sum()
+
+    def loss_and_gradient(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the summed loss and its gradient, with one fp32 copy of the logits."""
+        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+        losses = -log_probabilities.gather(1, self.ids[:, None])[:, 0]
+        if self.smoothing:
+            losses = torch.lerp(losses, -log_probabilities.mean(1), self.smoothing)
+        on_target = log_probabilities.new_full((len(self.ids), 1), self.smoothing - 1)
+        gradient = log_probabilities.exp_().scatter_add_(1, self.ids[:, None], on_target)
+        if self.smoothing:
+            gradient -= self.smoothing / logits.shape[1]
+        if self.factors is not None:
+            losses *= self.factors
+            gradient *= self.factors[:, None]
+        return losses.sum(), gradient
+
+
 def loss_and_best_tokens(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: TokenLabels, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     """Returns the summed loss and each position's likeliest token, for evaluation."""
     losses = []
     best = []
     for _, wanted, logits in _chunks(hidden, weight.to(_compute_dtype(weight)), bias, labels, transform):
-        losses.append(F.cross_entropy(logits.float(), wanted, reduction="sum"))
+        losses.append(wanted.summed_loss(logits))
         best.append(logits.argmax(-1))
     return torch.stack(losses).sum(), torch.cat(best)
 
@@ -50,7 +81,7 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: TokenLabels, transform: LogitTransform
     ) -> Tensor:
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         matrix = weight.to(_compute_dtype(weight))
@@ -58,12 +89,10 @@ class ChunkedLoss(torch.autograd.Function):
         hidden_gradients = []
         weight_gradient = bias_gradient = None
         for states, wanted, logits in _chunks(hidden, matrix, bias, labels, transform):
-            log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-            total -= log_probabilities.gather(1, wanted[:, None]).sum()
-            minus_one = log_probabilities.new_full((len(wanted), 1), -1)
-            gradient = log_probabilities.exp_().scatter_add_(1, wanted[:, None], minus_one)
+            loss, gradient = wanted.loss_and_gradient(logits)
+            total += loss
             gradient = transform.backward(gradient, logits).to(matrix.dtype)
-            del logits, log_probabilities
+            del logits
             if needs_hidden:
                 hidden_gradients.append(gradient @ matrix)
             if needs_weight:
@@ -86,13 +115,13 @@ def _compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 def _chunks(
-    hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    hidden: Tensor, matrix: Tensor, bias: Tensor | None, labels: TokenLabels, transform: LogitTransform
+) -> Iterator[tuple[Tensor, TokenLabels, Tensor]]:
     """Yields the hidden states, the labels and the transformed logits of each chunk."""
     rows = max(_CHUNK.get(hidden.device.type, _CHUNK["cpu"]) // len(matrix), 1)
     bias = None if bias is None else bias.to(matrix.dtype)
-    for states, wanted in zip(hidden.to(matrix.dtype).split(rows), labels.split(rows), strict=True):
-        yield states, wanted, transform(F.linear(states, matrix, bias))
+    for nth, states in enumerate(hidden.to(matrix.dtype).split(rows)):
+        yield states, labels.part(slice(nth * rows, (nth + 1) * rows)), transform(F.linear(states, matrix, bias))
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from safetrain.config.schema import Config
 from safetrain.data.rows import Ints
 from safetrain.models.hub import HfModel
 from safetrain.models.layers import stacked_layers
-from safetrain.tasks.core.base import Task
+from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.core.batch import IGNORED, Batch, to_device
 from safetrain.training.fast_paths import last_layer, masks, packing, target_head
 from safetrain.training.fast_paths.chunked_loss import LogitTransform
@@ -37,13 +37,11 @@ class FastPaths:
     host_masks: bool = False
     logit_transform: LogitTransform = field(default_factory=LogitTransform)
 
-    def bind(self, task: Task, model: Any, batch: Batch, call_cost: float, poison: bool = False) -> Any:
+    def bind(self, task: BaseTask, model: Any, batch: Batch, call_cost: float, poison: bool = False) -> Any:
         """Returns what the task is to call in the model's place, for this batch.
 
         With `poison`, the tokens that the last layer skips become NaN.
         """
-        if self == FastPaths():
-            return model
         has_mask = self.host_masks and "attention_mask" in batch.host
         batch_masks = masks.BatchMasks.of(batch.host) if has_mask else None
         call: Callable[..., Any] = model
@@ -51,12 +49,13 @@ class FastPaths:
         if layout is not None:
             call = partial(call, **{packing.KEYWORD: layout})
         if self.labelled_logits:
-            targets = target_head.targets_of(batch.host["labels"], task.predicts_next)
+            labels = target_head.targets_of(batch.host["labels"], task.predicts_next)
+            targets = target_head.Targets(labels, batch.row_factors, batch.smoothing)
             call = partial(_on_targets, call, targets, self.logit_transform if self.chunked_loss else None)
-        return _BoundModel(model, call, batch_masks)
+        return model if call is model and batch_masks is None else _BoundModel(model, call, batch_masks)
 
     def _packing(
-        self, task: Task, batch: Batch, call_cost: float, batch_masks: masks.BatchMasks | None, poison: bool
+        self, task: BaseTask, batch: Batch, call_cost: float, batch_masks: masks.BatchMasks | None, poison: bool
     ) -> packing.Packing | None:
         ids = batch.inputs["input_ids"]
         lengths, has_no_gaps = _extents(batch)
@@ -81,7 +80,9 @@ class _BoundModel:
         return self.model.generate(**inputs)
 
 
-def _on_targets(model: Callable[..., Any], targets: Ints, transform: LogitTransform | None, /, **inputs: Any) -> Any:
+def _on_targets(
+    model: Callable[..., Any], targets: target_head.Targets, transform: LogitTransform | None, /, **inputs: Any
+) -> Any:
     return target_head.score_targets(model, inputs, targets, transform)
 
 
@@ -96,8 +97,8 @@ DESCRIPTIONS = {
 }
 
 
-def install(model: HfModel, task: Task, config: Config) -> FastPaths:
-    """Before an engine wraps the model. Returns the paths that are worth verifying on it."""
+def install(model: HfModel, task: BaseTask, config: Config) -> FastPaths:
+    """Before a strategy wraps the model. Returns the paths that are worth verifying on it."""
     trains = task.purpose == "train"
     compiles = config.train.compile and trains
     if compiles:
@@ -105,6 +106,9 @@ def install(model: HfModel, task: Task, config: Config) -> FastPaths:
             layer.compile(dynamic=True)
     if not config.train.fast_paths or config.collator or not task.labelled:
         return FastPaths()
+    if not task.uses_models_loss:
+        # Nothing is known of how it calls the model, or of what it reads.
+        return FastPaths(length_sorted=trains and not task.has_first_pass)
     layers = packing.layers_to_pack(model) if task.head.reads_text and not compiles else []
     if layers:
         packing.install(layers)
@@ -122,7 +126,7 @@ def install(model: HfModel, task: Task, config: Config) -> FastPaths:
     )
 
 
-def _read(task: Task, batch: Batch, lengths: Ints, poison: bool) -> last_layer.Selection | None:
+def _read(task: BaseTask, batch: Batch, lengths: Ints, poison: bool) -> last_layer.Selection | None:
     """The tokens with a target, or for a label of the whole row its first. Verification shows whether that is so."""
     ids, labels = batch.inputs["input_ids"], batch.host.get("labels")
     columns = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)

@@ -10,17 +10,27 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from safetrain.data.rows import Ints
 from safetrain.models.calling import bare
 from safetrain.tasks.core.batch import IGNORED, to_device
-from safetrain.tasks.core.language_model import TokenScores
-from safetrain.training.fast_paths.chunked_loss import ChunkedLoss, LogitTransform, loss_and_best_tokens
+from safetrain.tasks.core.losses import TokenScores
+from safetrain.training.fast_paths.chunked_loss import ChunkedLoss, LogitTransform, TokenLabels, loss_and_best_tokens
 
 # A logit that no cap bends, and one that any cap flattens. Powers of two, so that a scale comes back unrounded.
 _SMALL_LOGIT = 2.0**-12
 _LARGE_LOGIT = 2.0**30
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What each position of a batch is to predict, and how the training loss differs from the plain one."""
+
+    labels: Ints
+    row_factors: NDArray[np.float32] | None
+    smoothing: float
 
 
 @dataclass
@@ -68,34 +78,39 @@ def measure_transform(model: Callable[..., Any], inputs: Mapping[str, Any]) -> L
 
 
 def score_targets(
-    model: Callable[..., Any], inputs: Mapping[str, Any], targets: Ints, transform: LogitTransform | None
+    model: Callable[..., Any], inputs: Mapping[str, Any], targets: Targets, transform: LogitTransform | None
 ) -> TokenScores:
     """Computes what the model's own loss would be. With a `transform` it does so in chunks."""
-    flat = targets.reshape(-1)
+    flat = targets.labels.reshape(-1)
     found = np.flatnonzero(flat != IGNORED) if (flat != IGNORED).any() else np.zeros(1, np.int64)
     places = to_device(found, inputs["input_ids"].device)
-    labels = to_device(flat[found].clip(0), places.device)
+    factors = None if targets.row_factors is None else targets.row_factors[found // targets.labels.shape[1]]
+    labels = TokenLabels(
+        to_device(flat[found].clip(0), places.device),
+        None if factors is None else to_device(factors, places.device),
+        targets.smoothing,
+    )
     if transform is None:
-        logits = _logits(model, inputs, _Request(places, None, targets.size))[0]
-        loss = F.cross_entropy(logits.float(), labels)
+        logits = _logits(model, inputs, _Request(places, None, flat.size))[0]
+        total = labels.summed_loss(logits)
         best = None if torch.is_grad_enabled() else logits.argmax(-1)
     else:
         results: list[Any] = []
         replace_head = partial(_loss_in_chunks, labels, transform, results)
-        zero = _logits(model, inputs, _Request(places, replace_head, targets.size))
+        zero = _logits(model, inputs, _Request(places, replace_head, flat.size))
         total, best = results
-        loss = (total + zero.reshape(()) / transform.scale) / len(found)
+        total = total + zero.reshape(()) / transform.scale
     if best is not None:
-        best = best.new_full(flat.shape, -1).index_copy_(0, places, best).view(targets.shape)
-    return TokenScores(loss, best)
+        best = best.new_full(flat.shape, -1).index_copy_(0, places, best).view(targets.labels.shape)
+    return TokenScores(total / (len(found) if factors is None else float(factors.sum()) or 1), best)
 
 
 def _loss_in_chunks(
-    labels: Tensor, transform: LogitTransform, results: list[Any], head: nn.Linear, hidden: Tensor
+    labels: TokenLabels, transform: LogitTransform, results: list[Any], head: nn.Linear, hidden: Tensor
 ) -> Tensor:
     """Leaves the summed loss and the best tokens in `results`, and returns a zero that has the loss's gradient.
 
-    The gradient must pass through the model's output, where sharded engines hang their backward hooks. The model will
+    The gradient must pass through the model's output, where FSDP and ZeRO hang their backward hooks. The model will
     scale or cap that output, which at zero only multiplies the gradient by the scale.
     """
     arguments = (hidden[0], head.weight, head.bias, labels, transform)

@@ -98,7 +98,8 @@ class Verifier:
     def _cropped(self, batch: Batch) -> Batch:
         """Cuts a language model's rows short. All logits of even the shortest rows may not fit in memory."""
         task = self._job.task
-        if not task.head.writes_words or task.has_targets or batch.inputs["input_ids"].shape[1] <= _SHORT_ROW:
+        is_language_model = task.head.writes_words and task.uses_models_loss and not task.has_targets
+        if not is_language_model or batch.inputs["input_ids"].shape[1] <= _SHORT_ROW:
             return batch
         arrays = {
             name: (each[:, :_SHORT_ROW] if each.dim() > 1 else each).numpy() for name, each in batch.inputs.items()
