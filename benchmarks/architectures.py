@@ -20,7 +20,9 @@ HEADS = {
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 }
-POSITIONS, SHORT, MOST_PARAMETERS = 96, 16, 20_000_000
+POSITIONS = 96
+SHORT = 16
+MOST_PARAMETERS = 20_000_000
 SIZES = {
     32: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim d_embed pooler_hidden_size "
     "intermediate_size d_ff ffn_dim dff n_inner d_inner hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
@@ -103,7 +105,8 @@ def heads_of(model_type):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity(hf.logging.CRITICAL)
-    order, counts = ["wrong", "not probed, and says so", "exact, finite", "exact, unbounded", "not built"], Counter()
+    order = ["wrong", "not probed, and says so", "exact, finite", "exact, unbounded", "not built"]
+    counts = Counter()
     for name in sys.argv[1:] or sorted({name for names in HEADS.values() for name in names}):
         verdicts = {head.removeprefix("AutoModelFor"): verdict(name, head) for head in heads_of(name)}
         counts[min(verdicts.values(), key=order.index)] += 1  # An architecture is as good as its worst head.

@@ -20,7 +20,8 @@ from tests.support.faults import on_file_operations
 from tests.support.outcome import Outcome
 from tests.support.ranks import run_ranks
 
-STEPS, FILE_OPERATIONS = 15, 60
+STEPS = 15
+FILE_OPERATIONS = 60
 LAYOUTS = [("ddp", 1), ("ddp", 1), ("ddp", 2), ("fsdp", 2), ("zero2", 2), ("zero3", 2)]
 
 
@@ -35,7 +36,8 @@ class Kill:
     delay: float
 
     def __call__(self, rank):
-        plain, seen = loop.run_step, []
+        plain = loop.run_step
+        seen = []
 
         def die(where):
             Path(f"{self.folder}.killed").write_text(where)
@@ -84,7 +86,8 @@ def trials(work, seeds):
     expected = {}
     for seed in seeds:
         rng = random.Random(seed)
-        layout, in_save = LAYOUTS[seed % len(LAYOUTS)], rng.random() < 0.6
+        layout = LAYOUTS[seed % len(LAYOUTS)]
+        in_save = rng.random() < 0.6
         if layout not in expected:
             expected[layout] = result(run(f"whole{seed}", *layout).expect(0))
         moment = (0, rng.randint(1, FILE_OPERATIONS)) if in_save else (rng.randrange(layout[1]), None)

@@ -57,7 +57,8 @@ def scripts():
     rows = [
         tokenizer(line, truncation=True, max_length=64) for line in sample(lines("wikitext2/valid.txt")) if line.strip()
     ]
-    model, collator = hf.AutoModelForMaskedLM.from_pretrained(name), hf.DataCollatorForLanguageModeling(tokenizer)
+    model = hf.AutoModelForMaskedLM.from_pretrained(name)
+    collator = hf.DataCollatorForLanguageModeling(tokenizer)
     yield f"check: {name}, wikitext2", safetrain.check(model, rows, tokenizer, collator)
 
     tokenizer = hf.AutoTokenizer.from_pretrained(name := "distilbert/distilgpt2", pad_token="<|endoftext|>")
@@ -66,26 +67,23 @@ def scripts():
         for row in map(json.loads, sample(lines("gsm8k/train.jsonl")))
     ]
     rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(texts)["input_ids"]]
-    model, collator = hf.AutoModelForCausalLM.from_pretrained(name), hf.DataCollatorForSeq2Seq(tokenizer)
+    model = hf.AutoModelForCausalLM.from_pretrained(name)
+    collator = hf.DataCollatorForSeq2Seq(tokenizer)
     yield f"check: {name}, gsm8k", safetrain.check(model, rows, tokenizer, collator, batch_size=2)
 
     tokenizer = hf.AutoTokenizer.from_pretrained(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     chats = [json.loads(line)["messages"] for line in lines("chat_messages/chat_validation.jsonl")]
     rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer.apply_chat_template(chats)["input_ids"]]
-    model, collator = (
-        hf.AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
-        hf.DataCollatorForSeq2Seq(tokenizer),
-    )
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    collator = hf.DataCollatorForSeq2Seq(tokenizer)
     yield f"check: {name}, chat_messages", safetrain.check(model, rows, tokenizer, collator, batch_size=2)
 
     tokenizer = hf.AutoTokenizer.from_pretrained(name := "google-t5/t5-small")
     pairs = sample(
         list(zip(lines("ntrex/newstest2019-src.eng.txt"), lines("ntrex/newstest2019-ref.deu.txt"), strict=True))
     )
-    rows, model = (
-        [tokenizer(source, text_target=target) for source, target in pairs],
-        hf.AutoModelForSeq2SeqLM.from_pretrained(name),
-    )
+    rows = [tokenizer(source, text_target=target) for source, target in pairs]
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(name)
     yield (
         f"check: {name}, ntrex",
         safetrain.check(model, rows, tokenizer, hf.DataCollatorForSeq2Seq(tokenizer, model), batch_size=4),
@@ -96,7 +94,8 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    counts, pairings = Counter(), 0
+    counts = Counter()
+    pairings = 0
     for source in (scripts, commands):
         for title, report in source():
             pairings += 1

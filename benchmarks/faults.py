@@ -49,7 +49,8 @@ def listening():
 
 def plain(planted, folder):
     with listening() as said:
-        trainer, outcome = trainer_of(planted, True, folder), "trains to the end"
+        trainer = trainer_of(planted, True, folder)
+        outcome = "trains to the end"
         try:
             trainer.train()
         except Exception as error:
@@ -78,7 +79,8 @@ def guarded(planted, folder):
 
 def summary(name, column):
     rows = [each.row for each in column if each.row is not None]
-    caught, causes = sum(each.in_time for each in column), sum(each.cause for each in column)
+    caught = sum(each.in_time for each in column)
+    causes = sum(each.cause for each in column)
     named = f"{causes} causes and {sum(rows)} of {len(rows)} rows named"
     return f"{name}: {caught} of {len(column)} caught or prevented in time; {named}"
 

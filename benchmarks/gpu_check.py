@@ -84,7 +84,8 @@ def main():
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--tiny", action="store_true", help="only show that the benchmarks run")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
+    unknown = set(args.parts) - set(PARTS)
+    if unknown:
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU; `make test` runs the same tests on simulated ones")

@@ -61,7 +61,9 @@ def workload(name, folder, tiny):
     if tiny:
         settings = {key: value for key, value in config.to_dict().items() if key != "layer_types"}
         config = type(config)(**settings | TINY)
-        size, median_length, steps = 8, 12, 3
+        size = 8
+        median_length = 12
+        steps = 3
     hf.set_seed(0)
     auto_class = hf.AutoModelForCausalLM if task == "causal_lm" else hf.AutoModelForMaskedLM
     auto_class.from_config(config).save_pretrained(folder)

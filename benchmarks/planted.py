@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 from tests.support import models, rows
 from tests.support.models import END, PAD, START, UNKNOWN, VOCAB
 
-ROW, ROWS = 37, 64
+ROW = 37
+ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def pretrained_classifier():
 
 
 def writer(make=lambda ids: {"input_ids": ids, "labels": ids}, label_pad=-100, **parts):
-    rng, tokenizer = random.Random(0), models.tokenizer()
+    rng = random.Random(0)
+    tokenizer = models.tokenizer()
     collator = hf.DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=label_pad)
     data = [make(rows.token_ids(rng)) for _ in range(ROWS)]
     return {"model": hf.LlamaForCausalLM(_llama()), "train_dataset": data, "data_collator": collator, **parts}
@@ -161,7 +163,8 @@ def minus_1_for_no_label(fault):
 class WithAuthors(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.authors = torch.nn.EmbeddingBag(VOCAB, 4), torch.nn.Parameter(torch.zeros(5, 4))
+        self.words = torch.nn.EmbeddingBag(VOCAB, 4)
+        self.authors = torch.nn.Parameter(torch.zeros(5, 4))
 
     def forward(self, input_ids, author, labels, attention_mask):
         return {"loss": torch.nn.functional.cross_entropy(self.words(input_ids) + self.authors[author], labels)}
@@ -257,7 +260,8 @@ def a_misspelt_column(fault):
 
 @plant("tokenizer-mismatch", "another vocabulary")
 def ids_from_another_vocabulary(fault):
-    own, rng = models.letters(), random.Random(0)
+    own = models.letters()
+    rng = random.Random(0)
     texts = [rows.sentence(rng, 6) for _ in range(ROWS)]
     encoded = (models.tokenizer() if fault else own)(texts)["input_ids"]
     data = [
@@ -398,7 +402,8 @@ def a_new_head_left_out_of_the_adapter(fault):
 
 
 def _renamed(rename):
-    weights, folder = load_file(saved("bert") / "model.safetensors"), Path(tempfile.mkdtemp(dir=_folder().name))
+    weights = load_file(saved("bert") / "model.safetensors")
+    folder = Path(tempfile.mkdtemp(dir=_folder().name))
     models.bert_config().save_pretrained(folder)
     save_file({rename(name): each for name, each in weights.items()}, folder / "model.safetensors", {"format": "pt"})
     return classifier(model=hf.BertForSequenceClassification.from_pretrained(folder))

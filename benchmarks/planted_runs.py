@@ -95,10 +95,8 @@ def a_replica_without_parameters(folder):
 
 @run
 def means_of_micro_batches_averaged(folder):
-    data, model = (
-        rows.masked(8),
-        models.save(Path(folder, "mlm"), hf.BertForMaskedLM, models.bert_config(initializer_range=0.5)),
-    )
+    data = rows.masked(8)
+    model = models.save(Path(folder, "mlm"), hf.BertForMaskedLM, models.bert_config(initializer_range=0.5))
     expected = hf.BertForMaskedLM.from_pretrained(model)(**padded(data)).loss.item()
     parts = {"model": hf.BertForMaskedLM.from_pretrained(model), "train_dataset": data, "data_collator": padded}
     with redirect_stdout(StringIO()):
@@ -117,7 +115,8 @@ def means_of_micro_batches_averaged(folder):
 @run
 def packed_rows_that_attend_to_each_other(folder):
     parts = writer(data_collator=hf.DataCollatorWithFlattening(return_position_ids=False))
-    data, model = parts["train_dataset"][:8], Path(folder, "llama")
+    data = parts["train_dataset"][:8]
+    model = Path(folder, "llama")
     parts["model"].save_pretrained(model)
     expected = parts["model"](**padded(data)).loss.item()
     with redirect_stdout(StringIO()):
@@ -199,7 +198,8 @@ def a_disk_too_small(folder):
 
 @run
 def placeholders_saved_for_weights(folder):
-    settings, plain = job(folder), hf.PreTrainedModel.save_pretrained
+    settings = job(folder)
+    plain = hf.PreTrainedModel.save_pretrained
 
     def save(model, path, **_):
         plain(model, path, state_dict={name: each * 0 for name, each in model.state_dict().items()})

@@ -68,7 +68,8 @@ class Work:
 
 def ours(work, folder):
     """The whole command, every check on. The file is in the order that makes the plan's steps these batches."""
-    rows, size = [row for batch in work.batches for row in batch], len(work.batches[0])
+    rows = [row for batch in work.batches for row in batch]
+    size = len(work.batches[0])
     plan = Plan(len(rows), size, 0, len(work.batches))
     places = [int(at) for step in range(1, plan.steps + 1) for at in plan.rows(step)]
     path = folder / f"rows{os.environ.get('RANK', '')}.jsonl"
@@ -125,7 +126,8 @@ def _usual(folder, device="cpu"):
 
 
 def trainer(work, folder):
-    options, ends = dict(work.options), []
+    options = dict(work.options)
+    ends = []
 
     class Clock(hf.TrainerCallback):
         def on_step_end(self, *_, **__):
@@ -136,14 +138,17 @@ def trainer(work, folder):
     settings = {"per_device_train_batch_size": len(work.batches[0]) // parts, "train_sampling_strategy": "sequential"}
     settings |= {"use_cpu": work.device == "cpu", "bf16": work.device == "cuda", "disable_tqdm": True, **options}
     args = hf.TrainingArguments(folder, num_train_epochs=1, save_strategy="no", report_to=[], **settings)
-    model, rows = work.build(), datasets.Dataset.from_list([row for batch in work.batches for row in batch])
+    model = work.build()
+    rows = datasets.Dataset.from_list([row for batch in work.batches for row in batch])
     model.config.use_cache = False
     hf.Trainer(model, args, collator, rows, callbacks=[Clock]).train()
     return work.figures(ends[-1] - ends[0])
 
 
 def bare(work, folder):
-    model, collator, ends = work.build().to(work.device).train(), work.collator(), []
+    model = work.build().to(work.device).train()
+    collator = work.collator()
+    ends = []
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0, fused=True)
     for batch in [collator(rows) for rows in work.batches]:
         with torch.autocast(work.device, torch.bfloat16, enabled=work.device == "cuda"):
@@ -184,10 +189,12 @@ def scanning(settings, folder):
 
 
 def tokenising(settings, folder):
-    seconds, (model, data) = [], (each.partition("=")[2] for each in settings[:2])
+    seconds = []
+    (model, data) = (each.partition("=")[2] for each in settings[:2])
     _timed(BaseTask, "encode", seconds)
     assert main(["prepare", *settings, *_usual(folder), "data.validation_fraction=0"]) == 0
-    rows, tokenizer = datasets.Dataset.from_csv(data, cache_dir=str(folder)), hf.AutoTokenizer.from_pretrained(model)
+    rows = datasets.Dataset.from_csv(data, cache_dir=str(folder))
+    tokenizer = hf.AutoTokenizer.from_pretrained(model)
     started = time.perf_counter()
     rows.map(lambda some: tokenizer(some["text"], truncation=True), batched=True)
     return {"ours": sum(seconds), "map": time.perf_counter() - started}
@@ -195,7 +202,10 @@ def tokenising(settings, folder):
 
 def to_step_1(settings, folder):
     """With the libraries already imported. Memory is the peak of what no file backs."""
-    process, peaks, plain, figures = psutil.Process(), [], loop.run_step, {}
+    process = psutil.Process()
+    peaks = []
+    plain = loop.run_step
+    figures = {}
 
     def watch():
         while not figures:
@@ -207,7 +217,8 @@ def to_step_1(settings, folder):
         figures.update(seconds=time.perf_counter() - started, peak=max(peaks))
         return plain(*args)
 
-    loop.run_step, started = run_step, time.perf_counter()
+    loop.run_step = run_step
+    started = time.perf_counter()
     threading.Thread(target=watch, daemon=True).start()
     assert main([*settings, *_usual(folder), "train.max_steps=1", "eval.max_rows=8"]) == 0
     return figures

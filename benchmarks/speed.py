@@ -27,7 +27,9 @@ from benchmarks import sides
 from safetrain.cli.launch import rank_environment
 from tests.support.programs import free_port
 
-ROBERTA, GPT, TINY = "distilbert/distilroberta-base", "distilbert/distilgpt2", "google/bert_uncased_L-2_H-128_A-2"
+ROBERTA = "distilbert/distilroberta-base"
+GPT = "distilbert/distilgpt2"
+TINY = "google/bert_uncased_L-2_H-128_A-2"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["benchmarks.sides", "safetrain.commands.execute", "transformers.trainer"])
 TRAINER_SCRIPT = """
@@ -46,7 +48,8 @@ hf.Trainer(model, args, train_dataset=rows, processing_class=tokenizer, callback
 
 def measure(side, work, ranks=1):
     with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), {"MASTER_PORT": str(free_port())}
+        folder = Path(name)
+        port = {"MASTER_PORT": str(free_port())}
         places = (
             [rank_environment(rank, ranks, folder / "store") | port for rank in range(ranks)] if ranks > 1 else [{}]
         )
@@ -80,7 +83,8 @@ def banking(data):
 
 def encoded(name, data):
     """The model, the task, the rows, the rows of a step, and the steps to time."""
-    tokenizer, rng = hf.AutoTokenizer.from_pretrained(GPT if name == "completion" else ROBERTA), random.Random(0)
+    tokenizer = hf.AutoTokenizer.from_pretrained(GPT if name == "completion" else ROBERTA)
+    rng = random.Random(0)
     if name == "completion":
         pairs = map(json.loads, (data / "gsm8k" / "train.jsonl").read_text("utf-8").splitlines())
         pairs = [
@@ -183,7 +187,8 @@ def equal_rows(args):
 
 
 def scan(args):
-    count, path = 1_000_000, args.scratch / "ids.parquet"
+    count = 1_000_000
+    path = args.scratch / "ids.parquet"
     ids = np.random.default_rng(0).integers(1000, 30000, count * 128, np.int32)
     columns = {"input_ids": ids, "attention_mask": np.ones(len(ids), np.int8)}
     columns = {name: pa.FixedSizeListArray.from_arrays(each, 128) for name, each in columns.items()}
@@ -199,7 +204,8 @@ def scan(args):
 
 
 def raw_rows(args, count):
-    table, path = banking(args.data), args.scratch / f"{count}.csv"
+    table = banking(args.data)
+    path = args.scratch / f"{count}.csv"
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = ((f"{table[at % len(table)]['text']} {at}", table[at % len(table)]["category"]) for at in range(count))
         csv.writer(file).writerows([("text", "label"), *rows])
@@ -237,7 +243,8 @@ def start_up(args):
             process.kill()
         return {"cost": time.perf_counter() - started}
 
-    path, folder = args.data / "banking77" / "train.csv", args.scratch
+    path = args.data / "banking77" / "train.csv"
+    folder = args.scratch
     ours = ["-m", "safetrain", f"model={ROBERTA}", f"data={path}", f"output_dir={folder / 'run'}", "nproc=1"]
     ours += [f"data.cache_dir={folder / 'cache'}", f"device={args.device}"]
     theirs = ["-c", TRAINER_SCRIPT, ROBERTA, path, folder / "theirs", args.device]

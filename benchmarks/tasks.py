@@ -21,7 +21,8 @@ from safetrain.config.validate import validate
 from safetrain.data.locating.locate import locate
 from safetrain.findings import Report
 
-TINY, GPT = "model=google/bert_uncased_L-2_H-128_A-2", "model=distilbert/distilgpt2"
+TINY = "model=google/bert_uncased_L-2_H-128_A-2"
+GPT = "model=distilbert/distilgpt2"
 NTREX = "data=ntrex/newstest2019-ref.deu.txt data.target_file=ntrex/newstest2019-src.eng.txt"
 # Each run's metric, its baseline, what it trains on, and how.
 RUNS = {

@@ -17,7 +17,8 @@ model = Classifier(BertConfig(vocab_size=500, hidden_size=24, num_hidden_layers=
 rows = [{"input_ids": torch.randint(5, 500, (8,)), "attention_mask": torch.ones(8), "labels": i % 2} for i in range(65)]
 print(safetrain.check(torch.nn.DataParallel(model), rows))
 
-parallel, optimizer = safetrain.DataParallel(model), torch.optim.AdamW(model.parameters())
+parallel = safetrain.DataParallel(model)
+optimizer = torch.optim.AdamW(model.parameters())
 safetrain.check(parallel, rows).raise_on_error()
 for batch in torch.utils.data.DataLoader(rows, batch_size=16):
     (loss := parallel(**{name: each.to(device) for name, each in batch.items()}).mean()).backward()

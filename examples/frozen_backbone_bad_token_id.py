@@ -14,7 +14,8 @@ class Classifier(torch.nn.Module):
     def __init__(self):
         super().__init__()
         config = RobertaConfig(vocab_size=500, hidden_size=24, num_hidden_layers=1, intermediate_size=24)
-        self.backbone, self.head = RobertaModel(config).requires_grad_(False), torch.nn.Linear(24, 2)
+        self.backbone = RobertaModel(config).requires_grad_(False)
+        self.head = torch.nn.Linear(24, 2)
 
     def forward(self, input_ids, label):
         return torch.nn.functional.cross_entropy(self.head(self.backbone(input_ids).pooler_output), label)
@@ -26,7 +27,8 @@ with tempfile.TemporaryDirectory() as folder:
     datasets.Dataset.from_list(rows).save_to_disk(folder)
     data = datasets.load_from_disk(folder, keep_in_memory=True).with_format("torch")
 
-model, loader = Classifier(), DataLoader(data, batch_size=16, shuffle=True)
+model = Classifier()
+loader = DataLoader(data, batch_size=16, shuffle=True)
 print(safetrain.check(model, loader))
 
 data = data.filter(lambda row: row["input_ids"].max() < 500)

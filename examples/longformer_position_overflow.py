@@ -5,7 +5,8 @@ from transformers import LongformerConfig, LongformerForMaskedLM
 
 import safetrain
 
-PAD, MASK = 257, 258
+PAD = 257
+MASK = 258
 
 
 def build(positions):

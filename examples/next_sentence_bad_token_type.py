@@ -7,7 +7,8 @@ from transformers import BertConfig, BertForPreTraining
 import safetrain
 
 model = BertForPreTraining(BertConfig(vocab_size=500, hidden_size=24, num_hidden_layers=1, intermediate_size=24))
-ids, is_next = torch.randint(5, 500, (200, 12)), torch.arange(200) % 2
+ids = torch.randint(5, 500, (200, 12))
+is_next = torch.arange(200) % 2
 segments = (torch.arange(12) >= 6).long().repeat(200, 1)
 segments[137, 9:] = 2  # A third sentence.
 data = TensorDataset(ids, segments, ids.masked_fill(torch.arange(12) % 6 > 0, -100), is_next)

@@ -103,7 +103,8 @@ def examine_all(scan: CollatedScan, sources: Mapping[str, Source], texts: Sequen
             _rehearse(checked, list(dict.fromkeys([scan.valid[-1], scan.largest])), report, scan.highest_id)
         else:
             report.checks_not_run["dry run"] = "no batch is valid"
-    if error := scan.checker.weightless_failure:
+    error = scan.checker.weightless_failure
+    if error:
         message = "the model does not run without its weights, so the real one was watched"
         report.findings.append(Finding("limits-unknown", "note", message, why=describe_error(error)))
     checked.forget_weights()
@@ -140,7 +141,8 @@ def _in_batch(place: int, example: Example) -> Example:
 def _rehearse(checked: CheckedModel, batches: Sequence[NamedBatch], report: Report, highest_id: int = 0) -> None:
     assert checked.model is not None
     if checked.real is None:
-        report.dry_runs, report.checks_not_run["dry run"] = ["not run"], checked.why_not_runnable or ""
+        report.dry_runs = ["not run"]
+        report.checks_not_run["dry run"] = checked.why_not_runnable or ""
         return
     results = [rehearse(checked, batch, highest_id) for batch in batches]
     if None in results:

@@ -30,7 +30,8 @@ class ValidatedCollator:
     def __init__(
         self, collator: Collate, model: nn.Module, forward: Forward | None = None, allow: Iterable[str] = ()
     ) -> None:
-        self.collator, self._waivers = collator, waivers_of(allow)
+        self.collator = collator
+        self._waivers = waivers_of(allow)
         self._checker = BatchChecker(
             CheckedModel(model, forward or call_with_accepted, getattr(collator, "tokenizer", None))
         )

@@ -52,7 +52,8 @@ class _Guard(TrainerCallback):
         self._updates = UpdateGuard(trainer)
         self._training = self._examined = False
         self._plain_loader = trainer.get_train_dataloader
-        trainer.train, trainer.get_train_dataloader = self._guarded(trainer.train), self._loader
+        trainer.train = self._guarded(trainer.train)
+        trainer.get_train_dataloader = self._loader
         trainer.evaluate, trainer.predict = (
             patch_data_parallel()(each) for each in (trainer.evaluate, trainer.predict)
         )
@@ -62,12 +63,15 @@ class _Guard(TrainerCallback):
     def _guarded(self, train: Any) -> Any:
         @wraps(train)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            collator, self._training, self._examined = self._trainer.data_collator, True, False
+            collator = self._trainer.data_collator
+            self._training = True
+            self._examined = False
             try:
                 with patch_data_parallel():
                     return train(*args, **kwargs)
             finally:
-                self._trainer.data_collator, self._training = collator, False
+                self._trainer.data_collator = collator
+                self._training = False
 
         return guarded
 
@@ -75,7 +79,8 @@ class _Guard(TrainerCallback):
         """This is the first thing that `train` does once the model is final, and the last before it is wrapped."""
         if not self._training or self._examined:
             return self._plain_loader()
-        trainer, self._examined = self._trainer, True
+        trainer = self._trainer
+        self._examined = True
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(trainer.data_collator, "tokenizer", None)
         # Each rank rehearses a batch of its own.
@@ -88,11 +93,13 @@ class _Guard(TrainerCallback):
             except Exception as error:  # The other ranks are waiting for this one's verdict.
                 report = Report([failure(error)], dry_runs=["failed"])
         self._conclude(report)
-        collator.active, self._updates.scan = True, scan
+        collator.active = True
+        self._updates.scan = scan
         return loader
 
     def _examine(self, scan: CollatedScan, loader: Any) -> Report:
-        trainer, args = self._trainer, self._trainer.args
+        trainer = self._trainer
+        args = self._trainer.args
         sources = {"train": _source(loader, args.per_device_train_batch_size)}
         for split, name in _eval_splits(trainer):
             sources[split] = _source(trainer.get_eval_dataloader(name), args.per_device_eval_batch_size)
@@ -126,8 +133,11 @@ class _TrainersCollator(ValidatedCollator):
     """It knows the data sets, and so can say which row of which."""
 
     def __init__(self, trainer: Any, checker: BatchChecker, allow: list[str]) -> None:
-        self.collator, self._checker, self._waivers = trainer.data_collator, checker, waivers_of(allow)
-        self._said, self.active = {"duplicate-bos"} if not is_stream(trainer.train_dataset) else set(), False
+        self.collator = trainer.data_collator
+        self._checker = checker
+        self._waivers = waivers_of(allow)
+        self._said = {"duplicate-bos"} if not is_stream(trainer.train_dataset) else set()
+        self.active = False
         self._splits = {"train": trainer.train_dataset}
         self._splits |= {
             split: trainer.eval_dataset[name] if name else trainer.eval_dataset for split, name in _eval_splits(trainer)
@@ -229,7 +239,8 @@ def _label_maps(trainer: Any) -> list[Finding]:
         features = getattr(rows, "features", None) or {}
         return getattr(features.get("label") or features.get("labels"), "names", None)
 
-    trained, findings = names(trainer.train_dataset), []
+    trained = names(trainer.train_dataset)
+    findings = []
     for split, name in _eval_splits(trainer):
         scored = names(trainer.eval_dataset[name] if name else trainer.eval_dataset)
         if (
@@ -238,10 +249,8 @@ def _label_maps(trainer: Any) -> list[Finding]:
             and (ids := [i for i, each in enumerate(scored) if each in trained and trained.index(each) != i])
         ):
             why = f"{scored[ids[0]]!r} is {trained.index(scored[ids[0]])} in the training set and {ids[0]} there"
-            message, fix = (
-                f"the {split} split numbers its classes in another way",
-                "cast both to one ClassLabel by name",
-            )
+            message = f"the {split} split numbers its classes in another way"
+            fix = "cast both to one ClassLabel by name"
             findings.append(
                 Finding("suspicious-labels", "error", message, fix, why, examples=(Example(split, column="label"),))
             )

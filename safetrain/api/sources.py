@@ -97,7 +97,8 @@ def _as_rows(data: Any) -> Any:
 
 def padding_collator(checked: CheckedModel) -> Collate:
     """Pads what the model takes by name, as a Trainer with a tokenizer would."""
-    pad, tokenizer = checked.special_ids.pad or 0, checked.tokenizer
+    pad = checked.special_ids.pad or 0
+    tokenizer = checked.tokenizer
 
     def collate(rows: list[Any]) -> Any:
         if isinstance(rows[0], str) and tokenizer is not None:

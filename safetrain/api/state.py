@@ -17,13 +17,15 @@ def state_kept(*holders: Any) -> Iterator[None]:
     """Collators and data sets keep generators and counters of their own, which a check must not advance."""
     states: list[tuple[dict[str, Any], dict[str, Any]]] = []
     generators: list[tuple[Any, Any]] = []
-    pending, seen = list(holders), set()
+    pending = list(holders)
+    seen = set()
     while pending:
         holder = pending.pop()
         if id(holder) in seen:
             continue
         seen.add(id(holder))
-        if (state := _generator_state(holder)) is not None:
+        state = _generator_state(holder)
+        if state is not None:
             generators.append((holder, state))
         elif isinstance(attributes := getattr(holder, "__dict__", None), dict) and not isinstance(
             holder, torch.nn.Module

@@ -26,14 +26,17 @@ class UpdateGuard(TrainerCallback):
 
         def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             given = dict(inputs) if hasattr(inputs, "keys") else inputs
-            self._batches.append((given, loss := plain(model, inputs, *args, **kwargs)))
+            loss = plain(model, inputs, *args, **kwargs)
+            self._batches.append((given, loss))
             return loss
 
         trainer.training_step = training_step
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Gradients have been exchanged, so every rank sees the same."""
-        batches, self._batches, step = self._batches, [], state.global_step + 1
+        batches = self._batches
+        self._batches = []
+        step = state.global_step + 1
         if self._trainer.is_deepspeed_enabled:  # It has stepped already, and skips what is not finite by itself.
             return
         if self._is_finite():

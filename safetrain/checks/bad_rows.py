@@ -24,7 +24,8 @@ def judge(violations: list[Violation], train: Rows, total_rows: int, checks: Che
     """`train` is what is left to train on without the faulty rows."""
     errors = [violation for violation in violations if violation.cause.severity == "error"]
     bad = count_rows(errors)
-    share, vanished = bad / max(total_rows, 1), _vanished_classes(errors, train)
+    share = bad / max(total_rows, 1)
+    vanished = _vanished_classes(errors, train)
     enough = f"checks.max_bad_fraction={math.ceil(share * 1000 + 1e-9) / 1000}"
     within = share <= checks.max_bad_fraction
     skipping = checks.bad_rows == "skip" and within and not vanished
@@ -75,9 +76,12 @@ def _finding(cause: Cause, violations: list[Violation], skipping: bool, skip: st
     files = list(dict.fromkeys(example.file or example.split for example in firsts))
     by_row = {(files.index(each.file or each.split), each.row or 0): each for each in reversed(firsts)}
     examples = tuple(by_row[place] for place in sorted(by_row)[:MAX_EXAMPLES])
-    message, severity, remedies = cause.headline(count), cause.severity, [cause.setting, cause.advice]
+    message = cause.headline(count)
+    severity = cause.severity
+    remedies = [cause.setting, cause.advice]
     if severity == "error" and skipping:
-        message, severity = f"{message}, and {'is' if count == 1 else 'are'} skipped", "warning"
+        message = f"{message}, and {'is' if count == 1 else 'are'} skipped"
+        severity = "warning"
     elif severity == "error" and skip:
         remedies.insert(1, f"{skip} to train without {'it' if count == 1 else 'them'}")
     return Finding(cause.code, severity, message, ", or ".join(filter(None, remedies)), cause.why, count, (), examples)

@@ -26,7 +26,8 @@ class CustomCollator:
     """It gets all the rows of a step at once, under the step's seed, so the layout does not change what it makes."""
 
     def __init__(self, collate: Callable[[list[Any]], Any], task: BaseTask, model: nn.Module) -> None:
-        self._collate, self._task = collate, task
+        self._collate = collate
+        self._task = task
         self._checker = BatchChecker(CheckedModel(model, tokenizer=task.spec.tokenizer))
 
     def scan(self, splits: Mapping[str, Rows], batch_size: int) -> list[Finding]:

@@ -82,7 +82,7 @@ def rank_environment(rank: int, count: int, store: Path) -> dict[str, str]:
 
 
 def _supervise(ranks: list["subprocess.Popen[bytes]"], signalled: list[int]) -> int:
-    """Ranks exit with a status only once the ending has been told, and tell of a peer that was killed themselves."""
+    """Ranks exit with a status only once the outcome is reported, and report a peer that was killed themselves."""
     deadline = float("inf")
     while None in (statuses := [process.poll() for process in ranks]) and time.monotonic() < deadline:
         if any(status is not None and status > 0 for status in statuses):
@@ -92,7 +92,8 @@ def _supervise(ranks: list["subprocess.Popen[bytes]"], signalled: list[int]) -> 
         time.sleep(_POLL_SECONDS)
     if signalled and any(statuses):
         return SIGNALLED + signalled[0]
-    if told := [status for status in statuses if status is not None and status > 0]:
+    told = [status for status in statuses if status is not None and status > 0]
+    if told:
         return told[0]
     killed = {rank: signal.Signals(-status).name for rank, status in enumerate(statuses) if status}
     if not killed:

@@ -56,7 +56,8 @@ class _Sweep:
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
         self._results: list[Result] = []
-        self._metric, self._path = "loss", Path()
+        self._metric = "loss"
+        self._path = Path()
         # A task of the user's own says this in its report.
         self._lower_is_better: bool | None = None
 
@@ -78,7 +79,8 @@ class _Sweep:
         return DONE if statuses & {"finished", "checked"} else WRONG_COMMAND if statuses == {"invalid"} else STOPPED
 
     def _run_trial(self, trial: Trial) -> float:
-        self._metric, self._path = trial.metric, trial.sweep_folder / "sweep.json"
+        self._metric = trial.metric
+        self._path = trial.sweep_folder / "sweep.json"
         result = Result(trial.number, trial.overrides, str(trial.folder))
         self._results.append(result)
         print(printable(f"== trial {trial.number}: {' '.join(trial.overrides)}"), flush=True)
@@ -86,13 +88,15 @@ class _Sweep:
             config = validate(trial.settings()).updated({"output_dir": str(trial.folder)})
         except SafetrainError as error:
             print(error, file=sys.stderr)
-            result.status, result.errors = "invalid", [INVALID_CONFIG]
+            result.status = "invalid"
+            result.errors = [INVALID_CONFIG]
         else:
             report = trial.folder / "report.json"
             before = _stamp(report)
             status = self._trials.run(trial.number, to_yaml(config))
             if status == WRONG_COMMAND:
-                result.status, result.errors = "invalid", [INVALID_CONFIG]
+                result.status = "invalid"
+                result.errors = [INVALID_CONFIG]
             elif _stamp(report) not in (None, before):
                 self._read(json.loads(report.read_text(encoding="utf-8")), result)
         self._write()
@@ -102,7 +106,8 @@ class _Sweep:
         return self._sign * math.inf if result.objective is None else result.objective
 
     def _read(self, report: dict[str, Any], result: Result) -> None:
-        result.status, result.metrics = report["status"], report["metrics"]
+        result.status = report["status"]
+        result.metrics = report["metrics"]
         self._lower_is_better = report.get("lower_is_better", self._lower_is_better)
         result.errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
         if result.status == "finished":

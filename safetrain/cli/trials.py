@@ -84,6 +84,7 @@ class Trials:
         return status
 
     def _forward(self, number: int) -> None:
-        again, self.signalled = self.signalled == number == signal.SIGINT, number
+        again = self.signalled == number == signal.SIGINT
+        self.signalled = number
         if self._process:
             self._process.send_signal(signal.SIGKILL if again else number)

@@ -28,14 +28,16 @@ _KEPT = "the last checkpoint holds the trained weights; please report this"
 def save_model(session: Session, job: Job, strategy: Strategy, name: str | None) -> None:
     """Every rank takes part, and rank 0 writes. With no name the files are thrown away unread."""
     session.group.activity.step = None  # Writing may take long, and is no step.
-    task, shortest = job.task, job.lengths["train"].sum(axis=1).argmin(keepdims=True)
+    task = job.task
+    shortest = job.lengths["train"].sum(axis=1).argmin(keepdims=True)
     batch = job.collate(job.splits["train"], shortest, (0, 0))
     strategy.set_training(False)
     with torch.no_grad(), strategy.autocast():
         expected = _scores(strategy.model, task.model_inputs(strategy.placed(batch))) if name else None
     state = strategy.whole_state(needs_frozen_weights(task.spec, job.config))
     if session.world.is_main:
-        if name and (spoilt := [key for key, tensor in state.items() if is_spoilt(key, tensor, strategy)]):
+        spoilt = [key for key, tensor in state.items() if is_spoilt(key, tensor, strategy)] if name else []
+        if spoilt:
             raise refusal("non-finite-step", f"{spoilt[0]} is not finite, so the model was not saved", "lower train.lr")
         with session.folder.staging(name) as staged:
             export(strategy.model, state, task.spec, task.head, job.config, staged)
@@ -55,8 +57,9 @@ def _scores(model: Any, inputs: Mapping[str, Any]) -> Tensor:
 
 
 def _read_back(job: Job, folder: Path, batch: Batch, expected: Tensor, dtype: torch.dtype | None) -> None:
-    """Loads the export as a user would, with its weights rounded to `dtype` if the engine's were."""
-    spec, config = job.task.spec, job.config
+    """Loads the export as a user would, with its weights rounded to `dtype` if the strategy's were."""
+    spec = job.task.spec
+    config = job.config
     settings = spec.settings.model_copy(
         update={"name": str(folder), "pretrained": True, "config": {}, "revision": None, "attention": None}
     )
@@ -79,6 +82,7 @@ def _read_back(job: Job, folder: Path, batch: Batch, expected: Tensor, dtype: to
         "half precision" if config.train.precision != "fp32" else "same" if config.device == "cpu" else "another device"
     )
     floor, share = _TOLERANCES[kind]
-    if not difference <= floor + share * (size := float(expected.square().mean().sqrt())):
+    size = float(expected.square().mean().sqrt())
+    if not difference <= floor + share * size:
         why = f"for one row its outputs differ by {difference:.3g}, where their size is {size:.3g}"
         raise refusal("export-mismatch", "the exported model is not the one that was trained", _KEPT, why)

@@ -1,4 +1,4 @@
-"""From an exception on this rank to the ending that it stands for."""
+"""From an exception on this rank to the outcome that it stands for."""
 
 import errno
 import re
@@ -27,7 +27,8 @@ def outcome_of(error: BaseException, activity: Activity, several_ranks: bool, le
     if isinstance(error, SafetrainError):
         findings = tuple(error.report.findings)
         return Outcome(WRONG_COMMAND if any(f.code == INVALID_CONFIG for f in findings) else STOPPED, findings)
-    trace, place = "".join(traceback.format_exception(error)), describe_place(activity.phase, activity.step)
+    trace = "".join(traceback.format_exception(error))
+    place = describe_place(activity.phase, activity.step)
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _DISK_FULL.search(str(error)):
         fix = "make room and type the same command, or choose another output_dir"
         return Outcome(
@@ -42,11 +43,16 @@ def outcome_of(error: BaseException, activity: Activity, several_ranks: bool, le
     if is_out_of_memory(error):
         message = f"{place} ran out of {'main memory' if is_out_of_main_memory(error) else 'memory'}"
         return Outcome(STOPPED, (Finding("out-of-memory", "error", message, less_memory),), trace)
-    status, code, fix = CRASHED, "rank-failed", "see the traceback in report.json"
+    status = CRASHED
+    code = "rank-failed"
+    fix = "see the traceback in report.json"
     if activity.phase == HANDSHAKE:
-        status, code, fix = STOPPED, "collective-failed", NETWORK_ADVICE
+        status = STOPPED
+        code = "collective-failed"
+        fix = NETWORK_ADVICE
     elif activity.phase == DRY_RUN:
-        status, code = STOPPED, code if several_ranks else "dry-run-failed"
+        status = STOPPED
+        code = code if several_ranks else "dry-run-failed"
     elif not several_ranks:
         return Outcome(CRASHED, (), trace)
     is_echo = isinstance(error, torch.distributed.DistError) or bool(_BROKEN_CONNECTION.search(str(error)))

@@ -57,7 +57,8 @@ def process_restored() -> Iterator[None]:
 def _logging_restored() -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in ("transformers", "huggingface_hub", "accelerate", "DeepSpeed")]
     before = [(each.level, each.disabled) for each in loggers]
-    bars, no_downloads = transformers.logging.is_progress_bar_enabled(), are_progress_bars_disabled()
+    bars = transformers.logging.is_progress_bar_enabled()
+    no_downloads = are_progress_bars_disabled()
     try:
         with warnings.catch_warnings():
             yield

@@ -82,11 +82,13 @@ class Session:
     def together(self) -> Iterator[list[Finding]]:
         """Work with no collective in it, after which all ranks go on or all stop. Add findings to the list."""
         found: list[Finding] = []
-        outcome, raised = Outcome(), None
+        outcome = Outcome()
+        raised = None
         try:
             yield found
         except Exception as error:
-            outcome, raised = self._outcome_of(error), error
+            outcome = self._outcome_of(error)
+            raised = error
         findings = tuple(waive(finding, self.config.checks) for finding in [*found, *outcome.findings])
         refused = any(refuses(finding, self.config.checks) for finding in findings)
         own = replace(outcome, findings=findings, exit_status=outcome.exit_status or (STOPPED if refused else DONE))

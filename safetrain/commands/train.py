@@ -6,9 +6,16 @@ from pathlib import Path
 from torch import nn
 
 from safetrain.commands.export import save_model
-from safetrain.commands.preflight.disk import disk_space, trained_parameters
+from safetrain.commands.preflight.disk import trained_parameters
 from safetrain.commands.preflight.resume import Start, facts_of, find_start
-from safetrain.commands.preflight.stages import Preflight, claim_folder, dry_run, run_preflight, training_strategy
+from safetrain.commands.preflight.stages import (
+    Preflight,
+    check_disk,
+    claim_folder,
+    dry_run,
+    run_preflight,
+    training_strategy,
+)
 from safetrain.commands.reporting.logger import Logger
 from safetrain.commands.reporting.model_card import model_card
 from safetrain.commands.reporting.progress import ProgressDisplay
@@ -28,7 +35,9 @@ from safetrain.training.loop import Loop, Paused
 def train(session: Session) -> None:
     preflight = run_preflight(session)
     assert preflight.built is not None
-    job, folder, facts = preflight.job, session.folder, facts_of(session, preflight.job, preflight.built)
+    job = preflight.job
+    folder = session.folder
+    facts = facts_of(session, preflight.job, preflight.built)
     start = find_start(session, job, facts)
     if start.finished is not None:
         session.reporter.already_finished(Report.from_dict(start.finished))
@@ -41,8 +50,8 @@ def train(session: Session) -> None:
         folder.sync_log,
     )
     check_disk(session, preflight, resumes=start.state is not None)
-    if start.state and (budget := start.state["micro_batch_tokens"])["asked"] == job.config.train.micro_batch_tokens:
-        job.token_budget = min(job.token_budget, budget["used"])
+    if start.state and start.state["micro_batch_tokens"]["asked"] == job.config.train.micro_batch_tokens:
+        job.token_budget = min(job.token_budget, start.state["micro_batch_tokens"]["used"])
     dry_run(session, preflight)
     loop = _begin(session, preflight, start, checkpoints)
     try:
@@ -60,17 +69,11 @@ def train(session: Session) -> None:
     session.reporter.finished_record = {"planned": job.plan.steps, "patience": job.config.eval.patience, "facts": facts}
 
 
-def check_disk(session: Session, preflight: Preflight, resumes: bool) -> None:
-    assert preflight.built is not None
-    findings = (
-        disk_space(preflight.job, preflight.built.model, session.folder, resumes) if session.world.is_main else []
-    )
-    with session.together() as found:
-        found += findings
-
-
 def _begin(session: Session, preflight: Preflight, start: Start, checkpoints: CheckpointManager) -> Loop:
-    job, group, folder, checkpoint = preflight.job, session.group, session.folder, start.checkpoint
+    job = preflight.job
+    group = session.group
+    folder = session.folder
+    checkpoint = start.checkpoint
     group.activity.enter(TRAINING)
     weights = checkpoint.tensors("weights") if checkpoint else {}
     strategy = training_strategy(session, preflight, lambda: group.share(weights, preflight.hardware.device))
@@ -112,7 +115,9 @@ def _log_beside(checkpoint: Path) -> Path:
 
 
 def _finish(session: Session, preflight: Preflight, loop: Loop, last: int, is_validated: bool) -> None:
-    job, best, exported = preflight.job, loop.best, last
+    job = preflight.job
+    best = loop.best
+    exported = last
     run = loop.callbacks.run
     unscored = not is_validated
     keeps_best = job.config.eval.keep_best
@@ -131,7 +136,8 @@ def _finish(session: Session, preflight: Preflight, loop: Loop, last: int, is_va
         release_memory()
         loop.strategy = preflight.new_strategy(session.group.share(best.weights, preflight.hardware.device))
         run.model = loop.strategy.model
-        exported, session.reporter.report.metrics["validation"] = best.step, best.metrics
+        exported = best.step
+        session.reporter.report.metrics["validation"] = best.metrics
     # Before the last scores, so that nothing that goes wrong in them can cost the model.
     session.group.activity.enter("the export")
     save_model(session, job, loop.strategy, "model")

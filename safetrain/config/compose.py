@@ -53,11 +53,11 @@ def complete(stated: list[Tree], file: ConfigFile, resolve: bool = True) -> Tree
 def show_hydra(flag: str, topic: str, file: ConfigFile) -> None:
     """Let Hydra print its own `--info TOPIC` or `--cfg hydra`."""
     root, name, overrides = primary(file)
-    with as_usage_errors(), hydra_at(root) as engine:
+    with as_usage_errors(), hydra_at(root) as hydra:
         if flag == "info":
-            engine.show_info(topic, name, overrides)
+            hydra.show_info(topic, name, overrides)
         else:
-            engine.show_cfg(name, overrides, topic, package=None)
+            hydra.show_cfg(name, overrides, topic, package=None)
 
 
 def is_structural(argument: str, file: ConfigFile) -> bool:
@@ -103,7 +103,8 @@ def _preset_layers(stated: Tree, file: ConfigFile) -> tuple[list[Tree], Tree]:
 
     They are loaded after the overrides are known because one key takes presets, paths and hub ids alike.
     """
-    layers, names = [], {}
+    layers = []
+    names = {}
     for group in _PRESET_GROUPS:
         key = SHORTHANDS[group]
         name = stated[group].get(key)

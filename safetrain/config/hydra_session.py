@@ -38,7 +38,8 @@ def as_usage_errors() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         # The rest of Hydra's message is its search path or a link to its grammar.
         message = " ".join(str(error).strip().split("\n\n")[0].split("\nSee https")[0].split())
-        if typed := getattr(error, "override", None):
+        typed = getattr(error, "override", None)
+        if typed:
             message = f"{typed.lstrip('+')} cannot be parsed: {message}"
         elif message.startswith("Ambiguous value"):
             message = message.split(" 1. ")[0].replace("++", "") + "; one value is expected"

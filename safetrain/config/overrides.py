@@ -64,7 +64,8 @@ def _text_choices(key: Key, value: str) -> str:
     """In a sweep a comma separates choices, unless it is in quotes or brackets, or in a path that exists."""
     if exists(value) or value.startswith(",") or value.endswith(","):
         return _text_value(key, value)
-    inner = match[1] if (match := re.fullmatch(r"choice\((.*)\)", value)) else value
+    match = re.fullmatch(r"choice\((.*)\)", value)
+    inner = match[1] if match else value
     choices = re.findall(r"""\s*('[^']*'(?=,|$)|"[^"]*"(?=,|$)|\[.*?\](?=,|$)|(?:\$\{.*?\}|[^,])+)""", inner)
     return ",".join(_text_value(key, choice) for choice in choices or [""])
 

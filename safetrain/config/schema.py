@@ -139,7 +139,7 @@ class DataConfig(Section):
     unlabelled: Text | None = None
     """The label that means "no label". Such rows are left out."""
     format: Literal["auto", "csv", "tsv", "xlsx", "jsonl", "json", "parquet", "conll", "text"] = "auto"
-    """`auto` goes by the file's ending, then by its contents."""
+    """`auto` goes by the file's extension, then by its contents."""
     delimiter: Text | None = None
     """One character, or `tab`."""
     quote: Text | None = None

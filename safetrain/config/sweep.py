@@ -43,7 +43,8 @@ def sweep(arguments: Sequence[str], file: ConfigFile, run_trial: Callable[[Trial
     values = [rewrite(argument, sweeping=True) for argument in arguments if not is_structural(argument, file)]
 
     def task(stated: DictConfig) -> float:
-        job, layer = HydraConfig.get(), cast(Tree, OmegaConf.to_container(stated))
+        job = HydraConfig.get()
+        layer = cast(Tree, OmegaConf.to_container(stated))
         folder = Path(job.sweep.dir) / str(job.sweep.subdir)
         typed = [each.lstrip("+") for each in job.overrides.task]
         trial = Trial(

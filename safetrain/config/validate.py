@@ -94,7 +94,8 @@ def _check_reading(config: Config) -> Iterator[SafetrainError]:
         re.compile(data.label_pattern or "")
     except re.error as error:
         yield usage_error(f"data.label_pattern is no regular expression: {error}", "try 'data.label_pattern=^([^_]+)_'")
-    if (output := config.predict.output) is not None and not output.lower().endswith((".jsonl", ".csv")):
+    output = config.predict.output
+    if output is not None and not output.lower().endswith((".jsonl", ".csv")):
         yield usage_error(f"predict.output cannot be {output}", "end its name in .jsonl or .csv")
 
 

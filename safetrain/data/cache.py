@@ -58,13 +58,15 @@ def _read(path: Path) -> list[pa.RecordBatch]:
 
 def _write(path: Path, build: Build) -> bool:
     """Batches are appended to an Arrow stream. A second file notes how many are safely on disk, and where they end."""
-    staged, progress = path.with_suffix(".partial"), path.with_suffix(".progress")
+    staged = path.with_suffix(".partial")
+    progress = path.with_suffix(".progress")
     done, end = _progress(staged, progress)
     with staged.open("ab") as stream:
         stream.truncate(end)
         for batch in build(done):
             end += 0 if done else stream.write(batch.schema.serialize())
-            done, end = done + 1, end + stream.write(batch.serialize())
+            done = done + 1
+            end = end + stream.write(batch.serialize())
             stream.flush()
             os.fsync(stream.fileno())
             progress.write_text(json.dumps([done, end]))

@@ -28,7 +28,8 @@ class _WrongCellError(ValueError):
 def convert(cells: Cells, kind: Kind) -> tuple[pa.Array, dict[int, str]]:
     """The array, in which wrong cells are null, and what is wrong at each of those positions."""
     if not isinstance(cells, list):
-        if (valid := _cast_if_valid(cells, kind)) is not None:
+        valid = _cast_if_valid(cells, kind)
+        if valid is not None:
             return valid, {}
         cells = cells.to_pylist()
     values: list[Any] = []
@@ -75,7 +76,8 @@ def _any_text(cell: Any) -> str:
 
 
 def _text(cell: Any) -> str:
-    if not (text := _any_text(cell)).strip():
+    text = _any_text(cell)
+    if not text.strip():
         raise _WrongCellError("is empty")
     return text
 

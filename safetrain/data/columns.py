@@ -68,7 +68,8 @@ def named_labels(source: Source, taken: tuple[str, ...] = ()) -> list[str]:
 
 
 def label_column(source: Source, given: str | list[str] | None, taken: tuple[str, ...] = ()) -> str:
-    if (wanted := one_column("data.label", given)) is not None:
+    wanted = one_column("data.label", given)
+    if wanted is not None:
         return find_column(source, "data.label", wanted)
     found = label_candidates(source, taken)
     if len(found) != 1:

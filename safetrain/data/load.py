@@ -22,7 +22,7 @@ Problems = dict[int, tuple[str | None, str]]
 
 
 def load(split: str, source: Source, roles: Mapping[str, Role], cache: Cache) -> tuple[Rows, list[Violation]]:
-    """Every record of the file, and a fault for those that are malformed."""
+    """Every record of the file, and a violation for those that are malformed."""
     key = cache_key(source.key, dict(roles))
 
     def build(done: int) -> Iterator[pa.RecordBatch]:

@@ -11,7 +11,7 @@ _ENDINGS = {
 
 
 def medium_of(name: str | Path) -> str | None:
-    """`image` or `audio`, by the file's ending."""
+    """`image` or `audio`, by the file's extension."""
     return _ENDINGS.get(Path(name).suffix.lower())
 
 

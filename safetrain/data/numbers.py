@@ -21,7 +21,8 @@ def is_number(text: str) -> bool:
 
 def decimal_style(texts: Iterable[str]) -> str | None:
     """`point` or `comma`, as most of the numbers that fit only one have it; None where 1,234 could be either."""
-    votes, has_commas = dict.fromkeys(_STYLES, 0), False
+    votes = dict.fromkeys(_STYLES, 0)
+    has_commas = False
     for text in texts:
         fitting = [style for style, pattern in _STYLES.items() if pattern.fullmatch(text)]
         if len(fitting) == 1:

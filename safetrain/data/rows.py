@@ -79,7 +79,8 @@ class Rows:
         """One row's cells, with lists of numbers as numpy arrays."""
         position = int(self.kept[index])
         number = int(np.searchsorted(self._starts, position, side="right")) - 1
-        batch, inside = self.batches[number], position - int(self._starts[number])
+        batch = self.batches[number]
+        inside = position - int(self._starts[number])
         cells = {name: batch[name][inside] for name in columns}
         return {name: _plain(cell) for name, cell in cells.items()}
 

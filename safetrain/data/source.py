@@ -87,7 +87,8 @@ def in_chunks(records: Iterable[Record]) -> Iterator[Chunk]:
         size += record.size
         if len(held) == CHUNK_ROWS or size > _CHUNK_CHARACTERS:
             yield _chunk(held)
-            held, size = [], 0
+            held = []
+            size = 0
     if held:
         yield _chunk(held)
 

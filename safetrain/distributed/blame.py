@@ -1,4 +1,4 @@
-"""Which rank is at fault, from what the ranks that can still speak have said.
+"""Which rank is at fault, from what the live ranks have reported.
 
 The rank that notices trouble is rarely the cause: it gets a connection error, or the launcher's SIGTERM.
 """
@@ -18,7 +18,7 @@ NETWORK_ADVICE = (
 
 @dataclass(frozen=True)
 class RankStatus:
-    """A live rank's answer to the roll call. `dead` are peers whose processes it knows to be gone."""
+    """What a live rank reports once the job has failed. `dead` are peers whose processes it knows to be gone."""
 
     stack: str
     waiting: bool

@@ -54,7 +54,8 @@ class Group:
 
     def wait(self, keys: list[str], seconds: float = float("inf")) -> bool:
         """Whether all keys arrived in time. It polls, so signals and the watchdog's thread are not held up."""
-        deadline, pause = time.monotonic() + seconds, 0.001
+        deadline = time.monotonic() + seconds
+        pause = 0.001
         while not self._messages.check(keys):
             if time.monotonic() > deadline:
                 return False
@@ -85,7 +86,8 @@ class Group:
         for name, shape, dtype in self.exchange(kinds)[0]:
             tensor = tensors[name] if self.world.is_main else torch.empty(shape, dtype=getattr(torch, dtype))
             if self.world.size > 1:
-                dist.broadcast(tensor := tensor.contiguous().to(device), 0)
+                tensor = tensor.contiguous().to(device)
+                dist.broadcast(tensor, 0)
             yield name, tensor.cpu()
 
     def open_collectives(self, device: torch.device, stall_seconds: float) -> None:

@@ -13,7 +13,10 @@ from types import FrameType
 
 import psutil
 
-PREPARATION, HANDSHAKE, DRY_RUN, TRAINING = "preparation", "the test collective", "the dry run", "training"
+PREPARATION = "preparation"
+HANDSHAKE = "the test collective"
+DRY_RUN = "the dry run"
+TRAINING = "training"
 
 # Above these a rank is at work. Waiting for a peer, and the watchdog itself, stay far below them.
 _BUSY_CPU_SHARE = 0.1
@@ -71,7 +74,8 @@ class Activity:
         self._instructions: list[tuple[int, int]] = []
 
     def enter(self, phase: str, step: int | None = None) -> None:
-        self.phase, self.step = phase, step
+        self.phase = phase
+        self.step = step
         self.milestone()
 
     def milestone(self) -> None:
@@ -92,7 +96,8 @@ class Activity:
         self._ticks += 1
 
     def heartbeat(self) -> Heartbeat:
-        (then, cpu_then, bytes_then), self._usage = self._usage, _usage()
+        (then, cpu_then, bytes_then) = self._usage
+        self._usage = _usage()
         now, cpu, moved = self._usage
         frames = self._frames()
         spinning = self.spins_when_waiting and self.step is not None and not self._has_advanced(frames)

@@ -1,4 +1,4 @@
-"""How one rank's part in a run ended, and the one ending that stands for all ranks."""
+"""How one rank's part in a run ended, and the one outcome that stands for all ranks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,11 @@ from typing import Any
 
 from safetrain.findings import Finding, merge
 
-DONE, CRASHED, WRONG_COMMAND, STOPPED, SIGNALLED = 0, 1, 2, 3, 128
+DONE = 0
+CRASHED = 1
+WRONG_COMMAND = 2
+STOPPED = 3
+SIGNALLED = 128
 
 
 @dataclass(frozen=True)

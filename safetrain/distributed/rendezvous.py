@@ -38,7 +38,8 @@ def _uses_agent_store() -> bool:
 
 
 def _launchers_store() -> dist.Store:
-    if path := os.environ.get(STORE_FILE):
+    path = os.environ.get(STORE_FILE)
+    if path:
         return dist.FileStore(path)
     if TRIAL in os.environ:
         return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)

@@ -37,8 +37,11 @@ class StopRequest:
     """A signal raises Signalled, once. While it is `deferred` it is only noted, unless it is a second Ctrl-C."""
 
     def __init__(self, launched: bool = False) -> None:
-        self.number, self.deferred, self.held = 0, False, False
-        self._launched, self._interrupted = launched, float("inf")
+        self.number = 0
+        self.deferred = False
+        self.held = False
+        self._launched = launched
+        self._interrupted = float("inf")
 
     def __call__(self, number: int) -> None:
         now = time.monotonic()

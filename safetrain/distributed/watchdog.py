@@ -1,4 +1,4 @@
-"""When one rank raises, dies or stalls, all stop, and the reason is told once."""
+"""When one rank raises, dies or stalls, all stop, and one rank reports the reason."""
 
 import os
 import sys
@@ -24,21 +24,24 @@ _HEARTBEAT_SECONDS = 1.0
 _STATUS_SECONDS = 3.0
 # Ranks that fail for one cause do so at nearly the same time; this long a wait lets one finding name them all.
 _STRAGGLER_SECONDS = 1.0
-_SPEAKER_SECONDS = 10.0
+_REPORT_SECONDS = 10.0
 
 
 class Watchdog:
     """Threads that end this process when the job cannot go on, even while the main thread is inside a collective.
 
-    `conclude` prints and stores an ending. The lowest live rank calls it, and the others wait until it has: a launcher
+    `conclude` prints and stores an outcome. The lowest live rank calls it, and the others wait until it has: a launcher
     kills the remaining ranks as soon as one exits.
     """
 
     def __init__(
         self, group: Group, stall_seconds: float, handshake_seconds: float, conclude: Callable[[Outcome], None]
     ) -> None:
-        self._group, self._world, self._conclude = group, group.world, conclude
-        world, first_local = group.world, group.world.rank - group.world.local_rank
+        self._group = group
+        self._world = group.world
+        self._conclude = conclude
+        world = group.world
+        first_local = group.world.rank - group.world.local_rank
         # Two ranks watch everyone, so that each is watched too. The rest watch their own machine.
         watched = (
             range(world.size) if world.rank < 2 else range(first_local, min(first_local + world.local_size, world.size))
@@ -46,9 +49,12 @@ class Watchdog:
         self._detector = StallDetector(
             list(watched), len(watched) == world.size, stall_seconds, time.monotonic(), handshake_seconds
         )
-        self._stopped, self._speaking = threading.Lock(), threading.Lock()
-        self._released, self._over = threading.Event(), threading.Event()
-        self._store_deadline, self._has_spoken = float("inf"), False
+        self._stopped = threading.Lock()
+        self._reporting = threading.Lock()
+        self._released = threading.Event()
+        self._over = threading.Event()
+        self._store_deadline = float("inf")
+        self._has_reported = False
         self._watcher = threading.Thread(target=self._watch, name="safetrain-watchdog", daemon=True)
         if world.size > 1:
             self._watcher.start()
@@ -58,7 +64,7 @@ class Watchdog:
         """End with what every rank has already agreed on."""
         self._release()
         try:
-            return self._settle(outcome, speaker=0)
+            return self._settle(outcome, reporting_rank=0)
         except DistError:
             return outcome.exit_status  # The store went with a peer that had finished.
         finally:
@@ -69,7 +75,7 @@ class Watchdog:
         if self._world.size == 1:
             return self.finish(combine({0: outcome}, 1))
         try:
-            self._group.post(f"ending/{self._world.rank}", outcome.to_dict())
+            self._group.post(f"outcome/{self._world.rank}", outcome.to_dict())
             self._release()
             return self._collect_statuses(stalled_for=None)
         except DistError:
@@ -86,7 +92,9 @@ class Watchdog:
         self._store_deadline = float("inf")
 
     def _watch(self) -> None:
-        group, detector, next_heartbeat = self._group, self._detector, 0.0
+        group = self._group
+        detector = self._detector
+        next_heartbeat = 0.0
         try:
             while True:
                 now = time.monotonic()
@@ -117,53 +125,56 @@ class Watchdog:
                 self._without_store(timed_out=True)
 
     def _send_heartbeat(self) -> None:
-        self._group.post(f"beat/{self._world.rank}", asdict(self._group.activity.heartbeat()))
+        self._group.post(f"heartbeat/{self._world.rank}", asdict(self._group.activity.heartbeat()))
 
     def _read_heartbeats(self, ranks: Iterable[int]) -> dict[int, Heartbeat]:
-        return {rank: Heartbeat(**heartbeat) for rank, heartbeat in self._group.read_each("beat", ranks).items()}
+        return {rank: Heartbeat(**heartbeat) for rank, heartbeat in self._group.read_each("heartbeat", ranks).items()}
 
     def _collect_statuses(self, stalled_for: float | None) -> int:
-        """Call the roll, answer it, and settle who is at fault."""
-        group, everyone = self._group, range(self._world.size)
-        self._store_deadline = time.monotonic() + max(self._detector.limit, 3 * _SPEAKER_SECONDS)
+        """Asks every rank for its status, posts this one's, and decides which rank is to blame."""
+        group = self._group
+        everyone = range(self._world.size)
+        self._store_deadline = time.monotonic() + max(self._detector.limit, 3 * _REPORT_SECONDS)
         stack, waiting = group.activity.stack()
         self._send_heartbeat()
         self._detector.hear(self._read_heartbeats(self._detector.ranks), time.monotonic())
         dead = self._detector.dead()
         group.post(
-            f"answer/{self._world.rank}", asdict(RankStatus(stack, waiting, dead, stalled_for, collectives_started()))
+            f"status/{self._world.rank}", asdict(RankStatus(stack, waiting, dead, stalled_for, collectives_started()))
         )
         group.post("failed", True)
-        group.wait([f"answer/{rank}" for rank in everyone if rank not in dead], _STATUS_SECONDS)
-        group.wait([f"ending/{rank}" for rank in everyone], _STRAGGLER_SECONDS)
-        statuses = {rank: RankStatus(**each) for rank, each in group.read_each("answer", everyone).items()}
-        outcomes = {rank: Outcome.from_dict(each) for rank, each in group.read_each("ending", everyone).items()}
+        group.wait([f"status/{rank}" for rank in everyone if rank not in dead], _STATUS_SECONDS)
+        group.wait([f"outcome/{rank}" for rank in everyone], _STRAGGLER_SECONDS)
+        statuses = {rank: RankStatus(**each) for rank, each in group.read_each("status", everyone).items()}
+        outcomes = {rank: Outcome.from_dict(each) for rank, each in group.read_each("outcome", everyone).items()}
         return self._settle(blame(self._world.size, outcomes, statuses, self._read_heartbeats(everyone)), min(statuses))
 
-    def _settle(self, outcome: Outcome, speaker: int) -> int:
+    def _settle(self, outcome: Outcome, reporting_rank: int) -> int:
         group = self._group
-        heard = self._world.rank != speaker and group.wait(["concluded"], _SPEAKER_SECONDS)
-        if heard or not group.claim("speaker"):
-            concluded = group.wait(["concluded"], _SPEAKER_SECONDS)
+        is_reported = self._world.rank != reporting_rank and group.wait(["concluded"], _REPORT_SECONDS)
+        if is_reported or not group.claim("reporting rank"):
+            concluded = group.wait(["concluded"], _REPORT_SECONDS)
             status = int(group.read("concluded")) if concluded else outcome.exit_status
             group.post(f"left/{self._world.rank}", True)
         else:
-            self._speak(outcome)
-            group.post("concluded", status := outcome.exit_status)
+            self._report(outcome)
+            status = outcome.exit_status
+            group.post("concluded", status)
         if group.store_host == self._world.rank:
             group.wait([f"left/{rank}" for rank in range(1, self._world.size)], _STRAGGLER_SECONDS)
         return status
 
-    def _speak(self, outcome: Outcome) -> None:
-        """Once. A second thread that gets here waits, since it would go on to end the process in mid-sentence."""
-        with self._speaking:
-            if not self._has_spoken:
-                self._has_spoken = True
+    def _report(self, outcome: Outcome) -> None:
+        """Reports only once. A second thread waits here, since it would end the process before the report is out."""
+        with self._reporting:
+            if not self._has_reported:
+                self._has_reported = True
                 self._conclude(outcome)
 
     def _without_store(self, timed_out: bool) -> NoReturn:
-        """Nothing can be agreed any more, so the speaker is fixed: the lowest rank that did not hold the store."""
-        host, heartbeats = self._group.store_host, {self._world.rank: self._group.activity.heartbeat()}
+        """Nothing can be agreed any more, so the lowest rank that did not hold the store reports."""
+        host = self._group.store_host
+        heartbeats = {self._world.rank: self._group.activity.heartbeat()}
         if host is None:
             message = "the launcher's rendezvous has stopped answering"
             outcome = Outcome(
@@ -172,7 +183,7 @@ class Watchdog:
         else:
             outcome = silent([host], heartbeats, self._detector.limit) if timed_out else died([host], heartbeats)
         if self._world.rank == (1 if host == 0 else 0):
-            self._speak(outcome)
+            self._report(outcome)
         else:
             time.sleep(_STATUS_SECONDS)
         exit_now(outcome.exit_status)

@@ -21,7 +21,8 @@ _PEFT_TASKS = {
     "AutoModelForCausalLM": "CAUSAL_LM",
     "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
 }
-_LINEAR, _CONVOLUTIONS = (nn.Linear, Conv1D), (nn.Conv1d, nn.Conv2d)
+_LINEAR = (nn.Linear, Conv1D)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 
 
 def adapt(model: HfModel, new: list[str], spec: ModelSpec, head: Head, adapter: AdapterConfig) -> HfModel:
@@ -127,7 +128,8 @@ def _usual_targets(model: HfModel, layers: dict[str, nn.Module]) -> list[str]:
     for kinds in (_LINEAR, _CONVOLUTIONS):
         names = [name for name, module in layers.items() if module in inside and isinstance(module, kinds)]
         # peft cannot merge a grouped convolution.
-        if names := [name for name in names if getattr(layers[name], "groups", 1) == 1]:
+        names = [name for name in names if getattr(layers[name], "groups", 1) == 1]
+        if names:
             return names
     raise usage_error("this model has no layer that LoRA can adapt", "adapter=none")
 
@@ -136,7 +138,8 @@ def _asked_targets(layers: dict[str, nn.Module], endings: list[str]) -> list[str
     """peft is content if one of the names matches, and ignores the misspelt rest."""
     able = [name for name, module in layers.items() if isinstance(module, (*_LINEAR, *_CONVOLUTIONS))]
     matches = {ending: [name for name in able if f".{name}".endswith(f".{ending}")] for ending in endings}
-    if unknown := [ending for ending, names in matches.items() if not names]:
+    unknown = [ending for ending, names in matches.items() if not names]
+    if unknown:
         known = listed(dict.fromkeys(name.rpartition(".")[2] for name in able), 16)
         raise usage_error(
             f"adapter.targets names {unknown[0]}, which is no layer of the backbone", f"choose from {known}"

@@ -39,7 +39,8 @@ def custom_collator(settings: Mapping[str, Any], tokenizer: Any) -> Callable[[li
     """A class is built with the other keys, and a function gets them beside the rows. Either may take `tokenizer`."""
     if not settings:
         return None
-    if not isinstance(name := settings.get("_target_"), str):
+    name = settings.get("_target_")
+    if not isinstance(name, str):
         raise usage_error("collator has settings, and no class or function", "set collator._target_=module.Name")
     found = _imported("collator._target_", name)
     try:
@@ -87,7 +88,8 @@ def _built(value: Any) -> Any:
 
 def _imported(key: str, name: str) -> Any:
     # Last, so that a datasets.py in the working folder does not take the library's place.
-    if (here := str(Path.cwd())) not in sys.path:
+    here = str(Path.cwd())
+    if here not in sys.path:
         sys.path.append(here)
     try:
         return hydra.utils.get_object(name)

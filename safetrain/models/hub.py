@@ -38,7 +38,8 @@ def hub_arguments(model: ModelConfig) -> dict[str, Any]:
 def load_config(model: ModelConfig) -> HfConfig:
     """The model's config with the user's `model.config` settings applied."""
     name = location(model.name)
-    if (base := adapter_base(model)) is not None:
+    base = adapter_base(model)
+    if base is not None:
         own = Path(name) / ADAPTER_CONFIG_FOLDER
         name = str(own) if own.is_dir() else base[0]
     if exists(name) and not (Path(name) / "config.json").is_file():
@@ -53,7 +54,8 @@ def load_config(model: ModelConfig) -> HfConfig:
 
 def adapter_base(model: ModelConfig) -> tuple[str, str | None] | None:
     """For a folder that holds a peft adapter, the name and revision of the model under it."""
-    if (settings := _own_json(model, "adapter_config.json")) is None or _own_json(model, "config.json") is not None:
+    settings = _own_json(model, "adapter_config.json")
+    if settings is None or _own_json(model, "config.json") is not None:
         return None
     return location(str(settings.get("base_model_name_or_path"))), settings.get("revision")
 
@@ -84,7 +86,8 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer | None:
         return None
     name = location(model.tokenizer or model.name)
     arguments = {**hub_arguments(model), **({"revision": None} if model.tokenizer else {})}
-    tokenizer, base = None, adapter_base(model)
+    tokenizer = None
+    base = adapter_base(model)
     if base and not model.tokenizer and not _may_hold_tokenizer(name):
         name = base[0]
     if _may_hold_tokenizer(name):
@@ -134,25 +137,29 @@ def _unavailable(name: str, key: str, error: Exception) -> SafetrainError:
     status = next((link.response.status_code for link in chain if isinstance(link, errors.HfHubHTTPError)), None)
     why = ""
     if caused_by(errors.GatedRepoError):
-        what, fix = "is gated", f"ask for access at https://huggingface.co/{name}, then run `hf auth login`"
+        what = "is gated"
+        fix = f"ask for access at https://huggingface.co/{name}, then run `hf auth login`"
     elif caused_by(errors.RevisionNotFoundError):
-        what, fix = "has no such revision", "check model.revision"
+        what = "has no such revision"
+        fix = "check model.revision"
     elif caused_by(errors.RepositoryNotFoundError, errors.HFValidationError):
-        what, fix = (
-            "is not a preset, a folder or a model on the hub",
-            f"{spelling} (a private one needs `hf auth login`)",
-        )
+        what = "is not a preset, a folder or a model on the hub"
+        fix = f"{spelling} (a private one needs `hf auth login`)"
     elif status in (401, 403):
-        what, fix = f"was refused by the hub (HTTP {status})", f"{spelling} (or check your token: `hf auth whoami`)"
+        what = f"was refused by the hub (HTTP {status})"
+        fix = f"{spelling} (or check your token: `hf auth whoami`)"
     elif caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError, TimeoutError):
         what = "is not in the local cache, and the hub cannot be reached"
         fix = (
             f"did you mean {key}={guess}?" if guess else "check the network and HF_HUB_OFFLINE, or give a local folder"
         )
     elif "trust_remote_code" in str(error):
-        what, fix = "needs to run code from its repository", "model.trust_remote_code=true once you have read that code"
+        what = "needs to run code from its repository"
+        fix = "model.trust_remote_code=true once you have read that code"
     else:
-        what, fix, why = "cannot be loaded", f"check {key} and the files there", describe_error(error)
+        what = "cannot be loaded"
+        fix = f"check {key} and the files there"
+        why = describe_error(error)
     return refusal("model-unavailable", f"{name} {what}", fix, why)
 
 

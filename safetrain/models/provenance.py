@@ -17,9 +17,11 @@ def saved_config(model: HfModel) -> dict[str, Any]:
 
 
 def saved_names(model: HfModel) -> list[str]:
-    if index := _local_file(model, "model.safetensors.index.json"):
+    index = _local_file(model, "model.safetensors.index.json")
+    if index:
         return list(json.loads(index.read_text(encoding="utf-8"))["weight_map"])
-    if path := _local_file(model, "model.safetensors"):
+    path = _local_file(model, "model.safetensors")
+    if path:
         with safe_open(path, "pt") as file:
             return list(file.keys())
     return []

@@ -77,7 +77,8 @@ class ModelSpec:
         reads_text = not any(type(config) in mapping for mapping in media) or type(config) in text
         spec = cls(settings, config, load_tokenizer(settings) if reads_text else None, generation)
         if settings.resize_embeddings and spec.tokenizer_size > config.vocab_size:
-            spec.resized_from, config.vocab_size = config.vocab_size, spec.tokenizer_size
+            spec.resized_from = config.vocab_size
+            config.vocab_size = spec.tokenizer_size
         return spec
 
     @cached_property
@@ -108,7 +109,8 @@ class ModelSpec:
         return self.tokenizer
 
     def require_offsets(self, purpose: str) -> Tokenizer:
-        if not (tokenizer := self.require_tokenizer()).is_fast:
+        tokenizer = self.require_tokenizer()
+        if not tokenizer.is_fast:
             message = f"{purpose} needs each token's place in the text, which {type(tokenizer).__name__} cannot give"
             raise refusal("task-mismatch", message, "choose a model that has a tokenizer.json, or give tokenised rows")
         return tokenizer

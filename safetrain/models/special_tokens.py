@@ -10,7 +10,8 @@ _CODE = "special-token-mismatch"
 
 def settle_pad(spec: ModelSpec) -> None:
     """Afterwards `config.pad_token_id` is the id that pads batches, and the tokenizer pads with it too."""
-    config, tokenizer = spec.config, spec.tokenizer
+    config = spec.config
+    tokenizer = spec.tokenizer
     ours = _in_table(spec, getattr(config, "pad_token_id", None))
     theirs = tokenizer.pad_token_id if tokenizer is not None else None
     if ours is not None and (tokenizer is None or ours == theirs):
@@ -40,7 +41,8 @@ def settle_pad(spec: ModelSpec) -> None:
 
 def settle_start_and_end(spec: ModelSpec) -> None:
     """For models that generate: the id that the decoder starts from, and the one that it stops at."""
-    config, tokenizer = spec.config, spec.tokenizer
+    config = spec.config
+    tokenizer = spec.tokenizer
     start = getattr(config, "decoder_start_token_id", None)
     if start is None and (start := getattr(spec.generation, "decoder_start_token_id", None)) is not None:
         config.decoder_start_token_id = start
@@ -66,7 +68,8 @@ def as_ids(value: Any) -> list[int]:
 
 
 def _supply_pad(spec: ModelSpec, theirs: int | None) -> None:
-    config, tokenizer = spec.config, spec.tokenizer
+    config = spec.config
+    tokenizer = spec.tokenizer
     had = getattr(config, "pad_token_id", None)
     if theirs is not None:
         if _in_table(spec, theirs) is None:

@@ -46,7 +46,8 @@ def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = Fa
     new = [name for name, parameter in model.named_parameters() if name in unfilled and parameter.requires_grad]
     findings = _check_backbone(model, {name: unfilled[name] for name in new}, spec)
     findings += _start_at_prior(model, new, spec)
-    architecture, fingerprint = type(model).__name__, _fingerprint(model, spec, new)
+    architecture = type(model).__name__
+    fingerprint = _fingerprint(model, spec, new)
     if config.train.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             message = f"{architecture} has no gradient checkpointing"
@@ -86,7 +87,9 @@ def frozen_dtype(spec: ModelSpec, config: Config) -> torch.dtype:
 
 def instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfModel, dict[str, str]]:
     """The model, and for each weight that was not loaded the reason."""
-    settings, config, base = spec.settings, copy.deepcopy(spec.config), adapter_base(spec.settings)
+    settings = spec.settings
+    config = copy.deepcopy(spec.config)
+    base = adapter_base(spec.settings)
     auto_class = spec.custom_class or getattr(transformers, head.auto_class)
     arguments: dict[str, Any] = {"dtype": dtype, "attn_implementation": settings.attention}
     with fetching(settings.name, "model"):
@@ -175,9 +178,11 @@ def _check_backbone(model: HfModel, unfilled: dict[str, str], spec: ModelSpec) -
 
 def _align_generation(model: HfModel, spec: ModelSpec) -> list[Finding]:
     """Generation must pad, start and stop as training did."""
-    generation, changed = model.generation_config, []
+    generation = model.generation_config
+    changed = []
     for key in ("pad_token_id", "decoder_start_token_id", "eos_token_id"):
-        trained, stated = getattr(model.config, key, None), getattr(generation, key, None)
+        trained = getattr(model.config, key, None)
+        stated = getattr(generation, key, None)
         if not set(as_ids(trained)) <= set(as_ids(stated)):
             setattr(generation, key, trained)
             changed += [f"{key} {trained} in place of {stated}"] if stated is not None else []

@@ -186,7 +186,8 @@ class Strategy(ABC):
 
     def whole_state(self, frozen_too: bool = True) -> dict[str, Tensor]:
         """On rank 0, copies of the weights and buffers in main memory, gathered one at a time. Tied ones stay one."""
-        state, copies = self.own_state(frozen_too), {}
+        state = self.own_state(frozen_too)
+        copies = {}
         for part in state.values():
             if id(part) not in copies:
                 gathered = self.whole(part).detach()

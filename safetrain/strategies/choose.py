@@ -19,7 +19,8 @@ _CLASSES = {
 
 
 def strategy_name(config: Config) -> str:
-    strategy, name = config.strategy, str(config.strategy.name)
+    strategy = config.strategy
+    name = str(config.strategy.name)
     if name == "auto":
         stage = read_own(config).get("zero_optimization", {}).get("stage")
         name = f"zero{stage}" if stage in (1, 2, 3) else "ddp"

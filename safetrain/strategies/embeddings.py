@@ -18,12 +18,14 @@ def average_gradient(embedding: nn.Parameter) -> None:
     """As DDP would: the mean over ranks, and no gradient where no rank has one."""
     marks = torch.zeros(len(embedding) + 1, dtype=torch.uint8)
     if embedding.grad is not None:
-        marks[:-1], marks[-1] = (embedding.grad.amax(dim=1) != 0) | (embedding.grad.amin(dim=1) != 0), 1
+        marks[:-1] = (embedding.grad.amax(dim=1) != 0) | (embedding.grad.amin(dim=1) != 0)
+        marks[-1] = 1
     dist.all_reduce(marks, dist.ReduceOp.MAX)
     if not marks[-1]:
         return
     if embedding.grad is None:
         embedding.grad = torch.zeros_like(embedding)
     places = marks[:-1].nonzero()[:, 0]
-    dist.all_reduce(rows := embedding.grad[places] / dist.get_world_size())
+    rows = embedding.grad[places] / dist.get_world_size()
+    dist.all_reduce(rows)
     embedding.grad[places] = rows

@@ -79,7 +79,7 @@ def _check_accelerate_launch(precision: str) -> None:
     for flag, strategy in (("FSDP", "fsdp"), ("DEEPSPEED", "zero2")):
         if os.environ.get(f"ACCELERATE_USE_{flag}", "").lower() == "true":
             fix = f"launch without --use_{flag.lower()}, and set strategy={strategy}"
-            raise refusal("engine-config-conflict", "accelerate was launched with an engine of its own", fix)
+            raise refusal("engine-config-conflict", "accelerate was launched with a strategy of its own", fix)
 
 
 def _device(asked: str, world: World) -> torch.device:

@@ -80,7 +80,8 @@ class _CountTargets(TorchFunctionMode):
 def _divisor(loss: Callable[..., Any], target: Tensor, options: Mapping[str, Any]) -> float:
     if loss in _ELEMENT_LOSSES or target.is_floating_point():
         return target.numel()
-    counted, weights = target[target != options.get("ignore_index", -100)], options.get("weight")
+    counted = target[target != options.get("ignore_index", -100)]
+    weights = options.get("weight")
     return counted.numel() if weights is None else float(weights[counted].sum())
 
 

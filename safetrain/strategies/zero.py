@@ -33,7 +33,8 @@ class Zero(Strategy):
         if importlib.util.find_spec("deepspeed") is None:
             fix = "pip install 'deepspeed>=0.20,<0.21' (safetrain's deepspeed extra), or use strategy=fsdp"
             raise usage_error(f"strategy={config.strategy.name} needs DeepSpeed, which is not installed", fix)
-        if found := conflicts(config, hardware):
+        found = conflicts(config, hardware)
+        if found:
             return found
         try:
             _deepspeed(hardware).DeepSpeedConfig(engine_config(strategy_options(config), hardware))
@@ -121,9 +122,12 @@ class Zero(Strategy):
         return {"scale": self.loss_scale, "good_steps": since, "hysteresis": scaler.cur_hysteresis}
 
     def restore_scaler(self, state: Mapping[str, float]) -> None:
-        if (scaler := self._engine.optimizer.loss_scaler).dynamic:
-            scaler.cur_scale, scaler.cur_hysteresis = state["scale"], int(state.get("hysteresis", scaler.delayed_shift))
-            scaler.cur_iter, scaler.last_overflow_iter = int(state["good_steps"]), -1
+        scaler = self._engine.optimizer.loss_scaler
+        if scaler.dynamic:
+            scaler.cur_scale = state["scale"]
+            scaler.cur_hysteresis = int(state.get("hysteresis", scaler.delayed_shift))
+            scaler.cur_iter = int(state["good_steps"])
+            scaler.last_overflow_iter = -1
 
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         """The optimizer holds flat partitions, which share one count of steps."""
@@ -156,7 +160,9 @@ class Zero(Strategy):
 
     def _set(self, parameter: Tensor, whole: Tensor, key: str | None = None) -> None:
         """A weight's fp32 copy, or one of its states in the optimizer."""
-        utils, world, value = self._deepspeed.utils, self.hardware.world, whole.to(self.hardware.device)
+        utils = self._deepspeed.utils
+        world = self.hardware.world
+        value = whole.to(self.hardware.device)
         setter = (
             utils.safe_set_full_fp32_param
             if key is None

@@ -23,7 +23,8 @@ _UNSUPPORTED = ("amp", "torch_autocast", "managed_gradient_accumulation", "gradi
 
 def read_own(config: Config) -> Json:
     """The user's JSON without its "auto" values, which leave the choice to us."""
-    if (path := config.strategy.deepspeed_config) is None:
+    path = config.strategy.deepspeed_config
+    if path is None:
         return {}
     try:
         own = json.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
@@ -60,7 +61,8 @@ def _differences(own: Json, config: Config, hardware: Hardware) -> Iterator[tupl
     rows = own.get("train_batch_size")
     if rows is None and _BATCH_KEYS[1] in own:
         rows = own[_BATCH_KEYS[1]] * own.get(_BATCH_KEYS[2], 1) * hardware.world.size
-    clipping, stage = own.get("gradient_clipping"), own.get("zero_optimization", {}).get("stage")
+    clipping = own.get("gradient_clipping")
+    stage = own.get("zero_optimization", {}).get("stage")
     optimizer, schedule = (own.get(block, {}).get("type") for block in ("optimizer", "scheduler"))
     stated: list[tuple[str, Any, str, Any]] = [
         ("the rows of a step", rows, "train.batch_size", rows),

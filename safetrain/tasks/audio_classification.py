@@ -29,10 +29,13 @@ class AudioClassification(MediaClassification):
     name = "audio_classification"
     head = Head("AutoModelForAudioClassification", "MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING", "class", reads_text=False)
     own_settings = frozenset({"media", "label", "labels", "label_pattern", "unlabelled", "max_seconds"})
-    medium, reader, processor_class = "audio", ("soundfile", "audio"), "AutoFeatureExtractor"
+    medium = "audio"
+    reader = ("soundfile", "audio")
+    processor_class = "AutoFeatureExtractor"
 
     def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
-        extractor, self._rate = self.spec.processor, int(self.spec.processor.sampling_rate)
+        extractor = self.spec.processor
+        self._rate = int(self.spec.processor.sampling_rate)
         short, long = (self._features(np.zeros(seconds * self._rate, np.float32)) for seconds in (1, _PROBED_SECONDS))
         self._main = next(iter(short))
         self._is_fixed = short[self._main].shape == long[self._main].shape
@@ -68,12 +71,14 @@ class AudioClassification(MediaClassification):
 
     def encode_inputs(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         rows, violations = super().encode_inputs(rows, cache)
-        sizes, policy = rows.measure(SIZE, lambda array: array), self.config.data.overlong
+        sizes = rows.measure(SIZE, lambda array: array)
+        policy = self.config.data.overlong
         one, many = (
             f"{subject} longer than {self._longest / self._rate:g} s"
             for subject in ("audio clip is", "audio clips are")
         )
-        fate, advice = "left out" if policy == "skip" else "cut", "nothing, or set data.max_seconds or data.overlong"
+        fate = "left out" if policy == "skip" else "cut"
+        advice = "nothing, or set data.max_seconds or data.overlong"
         cause = Cause("rows-truncated", f"{one} and is {fate}", f"{many} and are {fate}", "", "", advice, "warning")
         if policy == "stop":
             cause = Cause("sequence-too-long", one, many, setting="data.overlong=truncate", advice="shorten the clips")

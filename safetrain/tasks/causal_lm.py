@@ -59,7 +59,8 @@ _NO_ANSWER = Cause(
 def chat_columns(source: Source) -> list[str]:
     """The column of messages, or Alpaca's instruction and its input."""
     lists = [column for column in source.columns if holds_lists(source, column, dict) and normalised(column) != "tools"]
-    if found := named(lists, (*CHAT_NAMES, ("prompt",))) or lists[: len(lists) == 1]:
+    found = named(lists, (*CHAT_NAMES, ("prompt",))) or lists[: len(lists) == 1]
+    if found:
         return found[:1]
     instruction = named(source.columns, (("instruction",),))
     return instruction and instruction + named(source.columns, (("input",), ("context",)))
@@ -78,7 +79,8 @@ class CausalLM(BaseTask):
     _template: ChatTemplate | None = None
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data, target = self.config.data, None
+        data = self.config.data
+        target = None
         if self.tokenised:
             return self._without_blocks({})
         given = text_columns(source, data.text) if data.text else tuple(chat_columns(source))
@@ -116,7 +118,8 @@ class CausalLM(BaseTask):
         return not (self.tokenised or self._is_chat or self.config.data.target)
 
     def roles(self, source: Source) -> dict[str, Role]:
-        roles, data = super().roles(source), self.config.data
+        roles = super().roles(source)
+        data = self.config.data
         if self.tokenised and self.labelled:
             roles["labels"] = Role(("labels",), "integers" if "labels" in source.columns else "absent")
         elif self._is_chat:
@@ -131,7 +134,8 @@ class CausalLM(BaseTask):
         return rows, blank_texts(rows) if self._is_text else []
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
-        spec, data = self.spec, self.config.data
+        spec = self.spec
+        data = self.config.data
         if getattr(spec.config, "is_decoder", True) is False and spec.supports(MaskedLM.head):
             message = f"a {spec.config.model_type} model sees the tokens that it would be asked to predict"
             return [Finding("task-mismatch", "error", message, "task=masked_lm, or choose a decoder model")]
@@ -147,9 +151,11 @@ class CausalLM(BaseTask):
         return findings
 
     def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
-        data, findings = self.config.data, super().fit_budget(limits, prober)
+        data = self.config.data
+        findings = super().fit_budget(limits, prober)
         findings += too_long("data.block_size", data.block_size, limits.length, limits)
-        self._block_size, self._limit = block_size(data, self.budget.source, limits), limits.max_length
+        self._block_size = block_size(data, self.budget.source, limits)
+        self._limit = limits.max_length
         if data.block_size == "auto":
             self.config = self.config.updated({"data.block_size": self._block_size})
         if not self.labelled and self._limit:  # A prompt must leave room for a token.
@@ -159,7 +165,8 @@ class CausalLM(BaseTask):
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if self.tokenised:
             return rows, []
-        data, tokenizer = self.config.data, self.spec.require_tokenizer()
+        data = self.config.data
+        tokenizer = self.spec.require_tokenizer()
         if self._block_size:
             between = None if rows.source.is_plain_text else tokenizer.eos_token_id
             blocks = Blocks(self._block_size, special_tokens(tokenizer)[0], [], between)
@@ -183,7 +190,9 @@ class CausalLM(BaseTask):
         return encoded, self._faults(encoded)
 
     def _faults(self, rows: Rows) -> list[Violation]:
-        budget, policy, side = self.budget.source, self.config.data.overlong, "chat" if self._is_chat else "text"
+        budget = self.budget.source
+        policy = self.config.data.overlong
+        side = "chat" if self._is_chat else "text"
         bad = rows.measure(PROBLEM, pc.is_valid)
         violations = violations_at(
             _BAD_CHAT, rows, bad, lambda i: rows.example(i, detail=rows.record(i, [PROBLEM])[PROBLEM])
@@ -192,7 +201,8 @@ class CausalLM(BaseTask):
         violations += overlong_rows(rows, FULL_LENGTH, budget, policy, side)
         if not self.labelled or self._is_text:
             return violations
-        empty, lengths = ~bad & (rows.measure("labels", _count_targets) == 0), rows.measure(FULL_LENGTH, lambda a: a)
+        empty = ~bad & (rows.measure("labels", _count_targets) == 0)
+        lengths = rows.measure(FULL_LENGTH, lambda a: a)
         cut = lengths > (budget or np.inf)
         one, many = (
             f"{subject} the whole answer to the budget of {budget} tokens" for subject in ("row loses", "rows lose")
@@ -248,7 +258,8 @@ class CausalLM(BaseTask):
         if self.labelled:
             sums, output = self.forward(model, batch)
             return Scored(sums, token_hits(output, batch.inputs["labels"][:, 1:]))
-        width, settings = batch.inputs["input_ids"].shape[1], self.config.generate
+        width = batch.inputs["input_ids"].shape[1]
+        settings = self.config.generate
         room = max(min(int(settings.max_new_tokens), (self._limit or 2**31) - width), 1)
         options = {"max_new_tokens": room, "num_beams": settings.num_beams, "do_sample": False}
         generated = model.generate(**batch.inputs, **options, synced_gpus=in_lockstep)[:, width:].tolist()
@@ -264,7 +275,8 @@ class CausalLM(BaseTask):
         return missed_tokens(outputs.values())
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
-        ids, tokenizer = only(outputs), self.spec.tokenizer
+        ids = only(outputs)
+        tokenizer = self.spec.tokenizer
         return {"prediction": tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids, "score": None}
 
     def preprocessing_config(self) -> dict[str, Any]:

@@ -62,7 +62,8 @@ class Classification(Labelled):
         return super().encode(rows, cache)
 
     def begin(self, rows: Rows, limits: Limits) -> None:
-        asked, names = self.config.train.class_weights, self.classes.names
+        asked = self.config.train.class_weights
+        names = self.classes.names
         if asked == "balanced" and self.purpose == "train":
             labels = rows.column("labels").to_numpy()
             sizes = np.bincount(labels[labels >= 0], minlength=len(names))
@@ -100,9 +101,11 @@ class Classification(Labelled):
         return {"prediction": self.classes.names[class_id], "score": score}
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer | None:
-        (class_id, score), label = only(outputs), rows.record(min(outputs), ["labels"])["labels"]
+        (class_id, score) = only(outputs)
+        label = rows.record(min(outputs), ["labels"])["labels"]
         if label == IGNORED:
             return None
-        expected, given = self.classes.names[label], self.classes.names[class_id]
+        expected = self.classes.names[label]
+        given = self.classes.names[class_id]
         badness = score * (expected != given)
         return Answer(expected, f"{given} ({score:.0%})", badness, frozenset([(expected, 0)]), frozenset([(given, 0)]))

@@ -17,7 +17,9 @@ class ImageClassification(MediaClassification):
     name = "image_classification"
     head = Head("AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING", "class", reads_text=False)
     own_settings = frozenset({"media", "label", "labels", "label_pattern", "unlabelled"})
-    medium, reader, processor_class = "image", ("PIL", "images"), "AutoImageProcessor"
+    medium = "image"
+    reader = ("PIL", "images")
+    processor_class = "AutoImageProcessor"
 
     def measure(self, file: File) -> int:
         image = _open(file)

@@ -50,7 +50,8 @@ class MaskedLM(BaseTask):
         return rows, [] if self.tokenised else blank_texts(rows)
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
-        tokenizer, self.mask_id = self.spec.tokenizer, self.config.data.mask_token_id
+        tokenizer = self.spec.tokenizer
+        self.mask_id = self.config.data.mask_token_id
         if self.mask_id is None and tokenizer is not None:
             self.mask_id = tokenizer.mask_token_id
         self.masks_rows = not self.config.collator and any("labels" not in rows.columns for rows in splits.values())
@@ -129,7 +130,8 @@ class MaskedLM(BaseTask):
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         """The likeliest token for each mask token in the text."""
-        (ids, scores), tokenizer = only(outputs), self.spec.tokenizer
+        (ids, scores) = only(outputs)
+        tokenizer = self.spec.tokenizer
         if not ids:
             return {"prediction": None, "score": None, "reason": "the row has no mask token to fill in"}
         return {"prediction": [tokenizer.decode([i]).strip() for i in ids] if tokenizer else ids, "score": scores}

@@ -50,7 +50,8 @@ class Multilabel(Labelled):
     _separator: str | None = None
 
     def label_columns(self, source: Source, taken: tuple[str, ...]) -> tuple[str, ...]:
-        if isinstance(given := self.config.data.label, list):
+        given = self.config.data.label
+        if isinstance(given, list):
             return tuple(find_column(source, "data.label", name) for name in given)
         return super().label_columns(source, taken)
 
@@ -60,7 +61,8 @@ class Multilabel(Labelled):
         cells = rows.column("label").to_pylist()
         if rows.split == "train" or self.purpose != "train":
             self._flag_names = self._find_flag_names(rows, cells)
-        if (names := self._flag_names) is None:
+        names = self._flag_names
+        if names is None:
             self._separator = self._separator or self._find_separator(rows, cells)
             return rows.with_column("label", lambda batch: self._split(batch["label"])), []
 
@@ -77,7 +79,8 @@ class Multilabel(Labelled):
         )
 
     def _find_flag_names(self, rows: Rows, cells: list[list[str]]) -> list[str] | None:
-        if len(columns := rows.roles["label"].columns) > 1:
+        columns = rows.roles["label"].columns
+        if len(columns) > 1:
             return list(columns)
         width = len(cells[0]) if cells else 0
         # A list of ids has no repeats, and is seldom as long as the next one.
@@ -95,7 +98,8 @@ class Multilabel(Labelled):
             return self.config.data.label_separator
         declared = set(declared_names(self.config.data.labels, self.spec) or ())
         texts = "".join({label for cell in cells for label in cell} - declared)
-        if len(found := [each for each in SEPARATORS if each in texts]) > 1:
+        found = [each for each in SEPARATORS if each in texts]
+        if len(found) > 1:
             fix = ", or ".join(override("data.label_separator", each) for each in found)
             raise refusal("unreadable-data", f"the labels in {rows.source.file} can be split in more than one way", fix)
         return found[0] if found else None
@@ -134,7 +138,8 @@ class Multilabel(Labelled):
         encoded, violations = super().encode(rows.keyed(self._flag_names, self._separator), cache)
         if not self.labelled:
             return encoded, violations
-        ids, width = self.classes.valid_ids(rows.split), len(self.classes.names)
+        ids = self.classes.valid_ids(rows.split)
+        width = len(self.classes.names)
 
         def flags(batch: pa.RecordBatch) -> pa.Array:
             table = np.zeros((batch.num_rows, width), np.float32)
@@ -165,7 +170,8 @@ class Multilabel(Labelled):
         return {"prediction": chosen, "score": [scores[name] for name in chosen], "scores": scores}
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
-        true, scores = rows.record(min(outputs), ["labels"])["labels"], only(outputs)
+        true = rows.record(min(outputs), ["labels"])["labels"]
+        scores = only(outputs)
         expected, given = (
             [self.classes.names[i] for i in np.flatnonzero(each > _THRESHOLD)] for each in (true, scores)
         )

@@ -39,7 +39,8 @@ from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, overlong_rows
 _POSITIONS = ("start_positions", "end_positions")
 _ANSWER_NAMES = (("answers.text",), ("answers", "answer", "answertext", "answer.text"))
 _START_NAMES = (("answers.answerstart", "answer.answerstart", "answerstart", "start"),)
-_USUAL_STRIDE, _USUAL_LONGEST_ANSWER = 128, 30
+_USUAL_STRIDE = 128
+_USUAL_LONGEST_ANSWER = 30
 _INVALID = Cause(
     "answer-span-invalid",
     "answer is not where its offsets say",
@@ -78,7 +79,8 @@ class QuestionAnswering(BaseTask):
         if self.tokenised:
             return {"data.label": data.label or list(_POSITIONS)}
         usual = named_pair(source.columns, QUESTIONS_AND_CONTEXTS) or (None, None)
-        if (wanted := data.text_pair or usual[1] or next(iter(named(source.columns, (("context",),))), None)) is None:
+        wanted = data.text_pair or usual[1] or next(iter(named(source.columns, (("context",),))), None)
+        if wanted is None:
             message = f"cannot tell which column of {source.file} holds the context"
             raise missing_column(source, message, "data.text_pair", source.columns)
         context = find_column(source, "data.text_pair", wanted)
@@ -93,7 +95,8 @@ class QuestionAnswering(BaseTask):
             return tuple(find_column(source, "data.label", name) for name in given[:2])
         if given is not None and f"{given}.text" in source.columns:
             return tuple(name for name in (f"{given}.text", f"{given}.answer_start") if name in source.columns)
-        if not (texts := [find_column(source, "data.label", given)] if given else named(source.columns, _ANSWER_NAMES)):
+        texts = [find_column(source, "data.label", given)] if given else named(source.columns, _ANSWER_NAMES)
+        if not texts:
             message = f"cannot tell which column of {source.file} holds the answers"
             raise missing_column(source, message, "data.label", source.columns)
         return (texts[0], *named(source.columns, _START_NAMES)[:1])
@@ -105,7 +108,8 @@ class QuestionAnswering(BaseTask):
     def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
-        problems, index = {}, 0
+        problems = {}
+        index = 0
         for chunk in rows.chunks("label", "input_ids" if self.tokenised else "text_pair"):
             for cell, context in zip(*(column.to_pylist() for column in chunk.columns), strict=True):
                 try:
@@ -113,7 +117,8 @@ class QuestionAnswering(BaseTask):
                 except BadAnswerError as error:
                     problems[index] = f"the answer {error}"
                 index += 1
-        wrong, column = np.isin(np.arange(len(rows)), list(problems)), rows.user_column("label")
+        wrong = np.isin(np.arange(len(rows)), list(problems))
+        column = rows.user_column("label")
         return rows, violations_at(_INVALID, rows, wrong, lambda i: rows.example(i, column, detail=problems[i]))
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
@@ -127,7 +132,9 @@ class QuestionAnswering(BaseTask):
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if self.tokenised:
             return rows.with_column("labels", _token_spans) if self.labelled else rows, []
-        data, budget, tokenizer = self.config.data, self.budget.source, self.spec.tokenizer
+        data = self.config.data
+        budget = self.budget.source
+        tokenizer = self.spec.tokenizer
         stride = min(_USUAL_STRIDE, (budget or 3 * _USUAL_STRIDE) // 3) if data.stride == "auto" else data.stride
         windows = ContextWindows(budget, stride, "token_type_ids" in self.input_names)
         rows = rows.derive(cache, (self.tokenizer_key, windows), lambda chunk: windows.encode(tokenizer, chunk))
@@ -139,10 +146,8 @@ class QuestionAnswering(BaseTask):
     def begin(self, rows: Rows, limits: Limits) -> None:
         """A model says "no answer" only if it was trained to, and picks no span far longer than it has seen."""
         preprocessing_config = self.spec.preprocessing_config if self.purpose != "train" else {}
-        self._longest, self._may_abstain = (
-            preprocessing_config.get("longest_answer", _USUAL_LONGEST_ANSWER),
-            preprocessing_config.get("abstains"),
-        )
+        self._longest = preprocessing_config.get("longest_answer", _USUAL_LONGEST_ANSWER)
+        self._may_abstain = preprocessing_config.get("abstains")
         if self.labelled and not preprocessing_config:
             spans = rows.column("labels").combine_chunks().flatten().to_numpy().reshape(-1, 2)
             self._longest = max(self._longest, int(np.diff(spans).max()) + 1 if self.purpose == "train" else 0)
@@ -179,7 +184,8 @@ class QuestionAnswering(BaseTask):
 
     def _best(self, logits: Tensor, rows: Rows, index: int) -> _Best:
         row = rows.record(index, ["input_ids", *([] if self.tokenised else [CHARACTER_STARTS])])
-        logits, null = logits[: len(row["input_ids"])], null_position(row["input_ids"], self.spec.tokenizer)
+        logits = logits[: len(row["input_ids"])]
+        null = null_position(row["input_ids"], self.spec.tokenizer)
         places = torch.arange(len(logits))
         allowed = places != null if self.tokenised else torch.from_numpy(row[CHARACTER_STARTS] != OUTSIDE)
         starts, ends = logits.masked_fill(~allowed[:, None], -torch.inf).unbind(-1)
@@ -187,17 +193,16 @@ class QuestionAnswering(BaseTask):
         spans = starts[:, None] + F.pad(ends, (0, self._longest - 1), value=-torch.inf).unfold(0, self._longest, 1)
         first, more = divmod(int(spans.argmax()), self._longest)
         total = logits[allowed | (places == null)].logsumexp(0).sum()
-        best, none = spans[first, more], logits[null].sum()
+        best = spans[first, more]
+        none = logits[null].sum()
         return _Best(
             first, first + more, float(best), float((best - total).exp()), float(none), float((none - total).exp())
         )
 
     def _text(self, rows: Rows, index: int, first: int, last: int) -> dict[str, Any]:
         if self.tokenised:
-            ids, tokenizer = (
-                rows.record(index, ["input_ids"])["input_ids"][first : last + 1].tolist(),
-                self.spec.tokenizer,
-            )
+            ids = rows.record(index, ["input_ids"])["input_ids"][first : last + 1].tolist()
+            tokenizer = self.spec.tokenizer
             text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
             return {"prediction": text, "start": first, "end": last + 1}
         context, starts, ends = rows.record(index, ["text_pair", CHARACTER_STARTS, CHARACTER_ENDS]).values()
@@ -219,13 +224,15 @@ class QuestionAnswering(BaseTask):
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         index = max(outputs, key=lambda index: outputs[index].logit)
-        best, surest = outputs[index], min(outputs.values(), key=lambda each: each.null_logit)
+        best = outputs[index]
+        surest = min(outputs.values(), key=lambda each: each.null_logit)
         if best.logit == -np.inf or (self._may_abstain and surest.null_logit > best.logit):
             return {"prediction": "", "score": surest.null_probability, "start": None, "end": None}
         return {"prediction": None, "score": best.probability} | self._text(rows, index, best.first, best.last)
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
-        accepted, found = self._accepted(rows, min(outputs)), self.prediction(rows, outputs)
+        accepted = self._accepted(rows, min(outputs))
+        found = self.prediction(rows, outputs)
         badness = (1 - match(found["prediction"], accepted)[1]) * (1 + found["score"])
         return Answer(" | ".join(map(str, accepted)), str(found["prediction"]), badness)
 

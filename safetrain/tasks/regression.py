@@ -73,7 +73,8 @@ class Regression(Labelled):
     def label_columns(self, source: Source, taken: tuple[str, ...]) -> tuple[str, ...]:
         if self.config.data.label is not None:
             return super().label_columns(source, taken)
-        if len(found := number_columns(source, taken)) != 1:
+        found = number_columns(source, taken)
+        if len(found) != 1:
             message = f"cannot tell which column of {source.file} holds the number to learn"
             raise missing_column(source, message, "data.label", found)
         return (found[0],)
@@ -81,7 +82,9 @@ class Regression(Labelled):
     def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
-        column, texts, data = rows.user_column("label"), rows.column("label").to_pylist(), self.config.data
+        column = rows.user_column("label")
+        texts = rows.column("label").to_pylist()
+        data = self.config.data
         is_text = any(isinstance(cell, str) for cell in rows.source.sample(column))
         style = "point" if not is_text else decimal_style(texts) if data.decimal == "auto" else data.decimal
         if style is None:
@@ -111,7 +114,8 @@ class Regression(Labelled):
         if "train" not in splits:
             set_classes(self.spec, self.spec.class_names[:1])
             return []
-        column, values = splits["train"].user_column("label"), splits["train"].column("label").to_numpy()
+        column = splits["train"].user_column("label")
+        values = splits["train"].column("label").to_numpy()
         set_classes(self.spec, [column])
         if values.min() == values.max():
             message = f"every training row has the same label, {values[0]:g}"
@@ -138,7 +142,8 @@ class Regression(Labelled):
     def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
         from scipy.stats import rankdata
 
-        true, predicted = rows.column("label").to_numpy()[list(outputs)], np.array(list(outputs.values()))
+        true = rows.column("label").to_numpy()[list(outputs)]
+        predicted = np.array(list(outputs.values()))
         return {
             "rmse": math.sqrt(np.mean((true - predicted) ** 2)),
             "mae": float(np.mean(np.abs(true - predicted))),

@@ -104,7 +104,8 @@ class Seq2Seq(BaseTask):
             hits = token_hits(output, batch.inputs["labels"])
             del output
         written: list[Any] = [None] * len(hits)
-        if (tokenizer := self.spec.tokenizer) is not None or not self.labelled:
+        tokenizer = self.spec.tokenizer
+        if tokenizer is not None or not self.labelled:
             sources = {name: ids for name, ids in batch.inputs.items() if not name.startswith(("labels", "decoder_"))}
             generated = model.generate(**sources, **self.generation, synced_gpus=in_lockstep)
             if tokenizer is None:
@@ -129,7 +130,8 @@ class Seq2Seq(BaseTask):
     def answers(self, rows: Rows, outputs: Outputs) -> Answer | None:
         if self.spec.tokenizer is None:
             return None
-        expected, given = self._reference(rows, min(outputs)), only(outputs)[1]
+        expected = self._reference(rows, min(outputs))
+        given = only(outputs)[1]
         return Answer(expected, given, 100 - sacrebleu.sentence_chrf(given, [expected]).score)
 
     def preprocessing_config(self) -> dict[str, Any]:

@@ -42,16 +42,19 @@ class TokenClassification(BaseTask):
     reported = (LOSS, Metric("f1"), Metric("precision"), Metric("recall"), Metric("accuracy"))
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data, chosen = self.config.data, {}
+        data = self.config.data
+        chosen = {}
         if not self.tokenised:
             given = one_column("data.text", data.text) or next(iter(named(source.columns, WORD_NAMES)), None)
             chosen["data.text"] = text_columns(source, given, tuple(named(source.columns, TAG_NAMES)))[0]
         if not self.labelled:
             return chosen
-        if (given := one_column("data.label", data.label)) is not None:
+        given = one_column("data.label", data.label)
+        if given is not None:
             return {**chosen, "data.label": find_column(source, "data.label", given)}
         free = [column for column in source.columns if column not in (*chosen.values(), *self.input_names[:2])]
-        if len(found := named(free, TAG_NAMES) or [column for column in free if holds_lists(source, column)]) != 1:
+        found = named(free, TAG_NAMES) or [column for column in free if holds_lists(source, column)]
+        if len(found) != 1:
             raise missing_column(
                 source, f"cannot tell which column of {source.file} holds the tags", "data.label", found
             )
@@ -67,7 +70,8 @@ class TokenClassification(BaseTask):
     def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
-        words, tags = rows.lengths("input_ids" if self.tokenised else "words"), rows.lengths("label")
+        words = rows.lengths("input_ids" if self.tokenised else "words")
+        tags = rows.lengths("label")
 
         def explain(index: int) -> Example:
             return rows.example(
@@ -84,7 +88,8 @@ class TokenClassification(BaseTask):
         set_classes(self.spec, self.labels)
         if "train" not in splits:
             return []
-        if len(trained := self.classes.sizes("train")) == 1:
+        trained = self.classes.sizes("train")
+        if len(trained) == 1:
             message = f"every word of the training rows has the same tag, {next(iter(trained))!r}"
             return [Finding("suspicious-labels", "error", message, "set data.label to the column that holds the tags")]
         numbered = not self.tokenised and all(name.isdigit() for name in self.labels)
@@ -101,7 +106,8 @@ class TokenClassification(BaseTask):
             )
 
         if not self.tokenised:
-            windows, tokenizer = WordWindows(self.budget.source, ids), self.spec.tokenizer
+            windows = WordWindows(self.budget.source, ids)
+            tokenizer = self.spec.tokenizer
             rows = rows.derive(cache, (self.tokenizer_key, windows), lambda chunk: windows.encode(tokenizer, chunk))
         elif self.labelled:
             rows = rows.with_column("labels", tag_ids)
@@ -117,7 +123,8 @@ class TokenClassification(BaseTask):
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
         best = output.logits.float().softmax(-1).max(-1)
-        tags, scores = best.indices.cpu().numpy(), best.values.cpu().numpy()
+        tags = best.indices.cpu().numpy()
+        scores = best.values.cpu().numpy()
         outputs = []
         for nth, index in enumerate(batch.indices):
             starts = self._starts(rows, int(index))
@@ -139,7 +146,8 @@ class TokenClassification(BaseTask):
 
     def _both_tags(self, rows: Rows, windows: Outputs) -> tuple[list[str], list[str]]:
         """A sentence's true and predicted tags."""
-        ids, predicted = self.classes.valid_ids(rows.split), self._tags(windows)
+        ids = self.classes.valid_ids(rows.split)
+        predicted = self._tags(windows)
         true = [ids[tag] for index in windows for tag in rows.record(index, ["label"])["label"]]
         # Only in tokenised rows are the unlabelled positions left out already.
         kept = predicted if self.tokenised else [tag for tag, i in zip(predicted, true, strict=True) if i >= 0]

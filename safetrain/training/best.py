@@ -30,7 +30,9 @@ class Best:
         if not self.is_beaten_by(metrics, job.task.objective):
             self.stale += 1
             return
-        self.step, self.metrics, self.stale = step, metrics, 0
+        self.step = step
+        self.metrics = metrics
+        self.stale = 0
         if settings.keep_best:
             self.weights = strategy.whole_state(frozen_too=False)
 

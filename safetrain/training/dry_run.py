@@ -34,15 +34,17 @@ def rehearse_without_weights(job: Job, prober: Prober) -> None:
 def rehearse(job: Job, strategy: Strategy) -> list[Finding]:
     """Real steps, the largest evaluation batch, and the metrics of two rows.
 
-    The largest step comes second, when the optimizer's state is in memory too. The engine cannot train afterwards.
+    The largest step comes second, when the optimizer's state is in memory too. The strategy cannot train afterwards.
     """
     unused: list[set[str]] = []
     # The run will meet these steps again, and say so then.
-    skipped, tell = list(job.skipped), job.tell
+    skipped = list(job.skipped)
+    tell = job.tell
     job.tell = lambda found: tell([each for each in found if each.code != "non-finite-step"])
     for step in (1, job.largest_step):
         run_step(job, strategy, step, before_update=lambda: unused.append(set(strategy.unused_parameters())))
-    job.skipped, job.tell = skipped, tell
+    job.skipped = skipped
+    job.tell = tell
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
         evaluate(job, strategy, split, longest)

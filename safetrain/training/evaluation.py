@@ -32,7 +32,8 @@ class GivenUpError(Exception):
 
 def rows_to_score(job: Job, split: str) -> Ints:
     """`eval.max_rows` samples records, so that a question keeps all of its windows."""
-    places, most = job.splits[split].places, job.config.eval.max_rows
+    places = job.splits[split].places
+    most = job.config.eval.max_rows
     records = np.unique(places)
     if most is None or most >= len(records) or (split == "test" and job.task.purpose == "train"):
         return np.arange(len(places))
@@ -65,7 +66,9 @@ def infer(
         outputs.update(zip(batch.indices.tolist(), scored.outputs, strict=False))
         if advance:
             advance(len(outputs) * job.group.world.size)
-        if give_up and (stopping := bool(strategy.largest(give_up())[0] if job.in_lockstep else give_up())):
+        if give_up:
+            stopping = bool(strategy.largest(give_up())[0] if job.in_lockstep else give_up())
+        if stopping:
             break
 
     parts = job.group.gather((dict(sums), dict(weights), outputs, stopping))

@@ -1,4 +1,4 @@
-"""Everything that a step or an evaluation needs besides the engine."""
+"""Everything that a step or an evaluation needs besides the strategy."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -68,14 +68,17 @@ class Job:
         )
 
     def deal(self, split: str, indices: Ints, costs: Costs | None = None) -> list[list[Ints]]:
-        ranks, costs = self.group.world.size, costs or self.costs(split)
+        ranks = self.group.world.size
+        costs = costs or self.costs(split)
         return deal(indices, self.lengths[split], ranks, costs, self.in_lockstep, self.shapes[split])
 
     def own_batches(
         self, split: str, indices: Ints, seed: Sequence[int], costs: Costs | None = None
     ) -> Iterator[Batch]:
         """This rank's micro-batches of the given rows: at least one."""
-        world, rows, lengths = self.group.world, self.splits[split], self.lengths[split]
+        world = self.group.world
+        rows = self.splits[split]
+        lengths = self.lengths[split]
         for part in self.deal(split, indices, costs)[world.rank]:
             if len(part):
                 yield self.collate(rows, part, seed)
@@ -84,7 +87,8 @@ class Job:
                 yield self.collate(rows, shortest, seed).as_filler()
 
     def step_batches(self, step: int, costs: Costs | None = None) -> list[Batch]:
-        indices, seed = self.plan.rows(step), (self.config.train.seed, step)
+        indices = self.plan.rows(step)
+        seed = (self.config.train.seed, step)
         if not isinstance(self.collate, CustomCollator):
             return list(self.own_batches("train", indices, seed, costs))
         whole = self.collate(self.splits["train"], indices, seed)

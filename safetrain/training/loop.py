@@ -23,7 +23,8 @@ class Paused(Exception):
 
     def __init__(self, step: int, number: int) -> None:
         super().__init__(step, number)
-        self.step, self.number = step, number
+        self.step = step
+        self.number = number
 
 
 @dataclass
@@ -72,7 +73,8 @@ class Loop:
                 clock = time.perf_counter()
         self.checkpoints.save(self.strategy, step, self.best)
         self.stop.deferred = False
-        if number := int(self.strategy.largest(self.stop.number)[0]):
+        number = int(self.strategy.largest(self.stop.number)[0])
+        if number:
             raise Paused(step, number)
         return step, is_validated
 

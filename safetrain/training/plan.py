@@ -40,7 +40,8 @@ class Plan:
 
     def largest_step(self, lengths: Ints) -> int:
         """The step that needs the most memory."""
-        starts, sizes = np.arange(0, self.row_count, self.batch_size), lengths.sum(axis=1)
+        starts = np.arange(0, self.row_count, self.batch_size)
+        sizes = lengths.sum(axis=1)
         epochs = range(min(math.ceil(self.steps / self.steps_per_epoch), _EPOCHS_TO_SEARCH))
         shuffled = [sizes[_order(self.row_count, self.seed, epoch)] for epoch in epochs]
         longest = np.concatenate([np.maximum.reduceat(each, starts) for each in shuffled])[: self.steps]
@@ -85,7 +86,8 @@ def deal(
     kinds = np.zeros(len(indices), np.int64) if shapes is None else shapes[indices]
     sizes = lengths[indices].sum(axis=1)
     order = np.lexsort((-sizes, -kinds))
-    owners, dealt = balanced_owners(sizes[order], ranks), []
+    owners = balanced_owners(sizes[order], ranks)
+    dealt = []
     for own in (order[owners == rank] for rank in range(ranks)):
         alike = np.split(indices[own], np.flatnonzero(np.diff(kinds[own])) + 1)
         dealt.append([part for rows in alike for part in _cut(rows, lengths, costs)])
@@ -95,7 +97,8 @@ def deal(
 
 def _cut(indices: Ints, lengths: Ints, costs: Costs) -> list[Ints]:
     """First for memory, where a row that is over the budget by itself runs alone; then for speed."""
-    parts, start = [], 0
+    parts = []
+    start = 0
     while start < len(indices):
         window = indices[start : start + costs.budget]
         part = window[: max(int(np.searchsorted(costs.running(lengths[window]), costs.budget, side="right")), 1)]
@@ -110,12 +113,15 @@ def cheapest_cuts(widths: Ints, call: float) -> list[int]:
         return []
     # A cut between equal rows never pays.
     edges = np.concatenate([[0], np.flatnonzero(np.diff(widths, axis=0).any(axis=1)) + 1, [len(widths)]])
-    best, following = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
+    best = np.zeros(len(edges))
+    following = np.zeros(len(edges), np.int64)
     for at in reversed(range(len(edges) - 1)):
         widest = np.maximum.accumulate(widths[edges[at:-1]]).sum(axis=1)
         totals = call + widest * (edges[at + 1 :] - edges[at]) + best[at + 1 :]
-        best[at], following[at] = totals.min(), at + 1 + totals.argmin()
-    cuts, at = [], following[0]
+        best[at] = totals.min()
+        following[at] = at + 1 + totals.argmin()
+    cuts = []
+    at = following[0]
     while at < len(edges) - 1:
         cuts.append(int(edges[at]))
         at = following[at]

@@ -11,11 +11,12 @@ from safetrain.training.job import Job
 
 class Prefetcher:
     def __init__(self, job: Job, device: torch.device) -> None:
-        self._job, self._device = job, device
+        self._job = job
+        self._device = device
         # On a CPU a second thread would take its core from the step. Somebody's own collator draws from the same
         # generators as dropout does.
         ahead = device.type != "cpu" and not isinstance(job.collate, CustomCollator)
-        self._pool = ThreadPoolExecutor(1, "safetrain-feed") if ahead else None
+        self._pool = ThreadPoolExecutor(1, "safetrain-prefetcher") if ahead else None
         self._next: dict[tuple[int, int], Future[list[Batch]]] = {}
 
     def batches(self, step: int) -> list[Batch]:

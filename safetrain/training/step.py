@@ -103,7 +103,8 @@ def _accumulate(job: Job, strategy: Strategy, step: int, batches: list[Batch], t
 
     Returns three sums over all ranks: the loss, the passes that did not fit in memory, and the tokens of those passes.
     """
-    activity, world = job.group.activity, job.group.world
+    activity = job.group.activity
+    world = job.group.world
 
     def compute_last(model: Any, batch: Batch) -> Terms:
         terms = _loss_terms(job, model, batch)
@@ -155,7 +156,8 @@ def _shrink(job: Job, step: int, too_large: int) -> None:
 
 
 def _skip_or_stop(job: Job, strategy: Strategy, step: int, loss: float) -> None:
-    checks, rows = job.config.checks, job.splits["train"]
+    checks = job.config.checks
+    rows = job.splits["train"]
     guilty = [] if math.isfinite(loss) else _non_finite_rows(job, strategy, step)
     named = guilty or np.sort(job.plan.rows(step)).tolist()
     detail = "has no finite loss" if guilty else "is in that step"

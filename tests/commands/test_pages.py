@@ -183,11 +183,11 @@ def test_each_tracker_gets_the_runs_figures_on_local_storage(safetrain, bert, re
 
 
 def test_a_tracker_that_fails_or_hangs_does_not_end_the_run(safetrain, bert, reviews, monkeypatch):
-    def failing(run):
-        yield
+    def failing(run, stream):
+        next(iter(stream))
         raise ConnectionError("no server")
 
-    monkeypatch.setattr(trackers, "_TRACKERS", {"mlflow": failing, "wandb": lambda run: time.sleep(60)})
+    monkeypatch.setattr(trackers, "_TRACKERS", {"mlflow": failing, "wandb": lambda run, stream: time.sleep(60)})
     monkeypatch.setattr(trackers, "_CLOSING_SECONDS", 0.1)
 
     outcome = safetrain(f"model={bert}", f"data={reviews}", "trackers=[mlflow,wandb]").expect(0)

@@ -45,7 +45,8 @@ class _Coverage:
         self.ranges |= {name: self._range(batch, name) for name in batch.integers}
 
     def _range(self, batch: NamedBatch, name: str) -> tuple[int, int]:
-        values, known = batch.columns[name].values, self.ranges.get(name, ())
+        values = batch.columns[name].values
+        known = self.ranges.get(name, ())
         return min([int(values.min()), *known]), max([int(values.max()), *known])
 
     def add(self, rules: list[Rule]) -> bool:
@@ -59,7 +60,8 @@ class BatchChecker:
     an index."""
 
     def __init__(self, checked: CheckedModel) -> None:
-        self.checked, self.conventions = checked, checked.special_ids
+        self.checked = checked
+        self.conventions = checked.special_ids
         # Why the weightless copy cannot stand in for the model, once that has been seen.
         self.weightless_failure: Exception | None = None
         # Whether the model chose a regression loss by itself, for labels that are integers.
@@ -133,7 +135,8 @@ class BatchChecker:
 
     def _explore(self, batch: NamedBatch) -> _Coverage:
         """A harmless row shows every table first, so that a bad label is not blamed on the decoder that reads it."""
-        coverage, runner = _Coverage(), self._runner
+        coverage = _Coverage()
+        runner = self._runner
         for keep_ids in (False, True) if runner else ():
             assert runner is not None
             probe = harmless_row(batch, self.checked.config.is_encoder_decoder, keep_ids)
@@ -158,7 +161,8 @@ class BatchChecker:
         for nth, lookup in enumerate(result.lookups, start=1):
             if lookup.direct:
                 [name] = lookup.sources
-                role, bound = self.checked.role_of(name, lookup), Bound(lookup.size, lookup.table, lookup.size)
+                role = self.checked.role_of(name, lookup)
+                bound = Bound(lookup.size, lookup.table, lookup.size)
                 known = [
                     each for each in [*coverage.rules, *rules] if isinstance(each, InTable) and each.column == name
                 ]
@@ -191,8 +195,10 @@ class BatchChecker:
         assert result.error is not None
         if self.weightless_failure or is_index_error(result.error):
             return False
-        if (real := self.checked.real) is not None and real.run(batch.collated).error is None:
-            self.weightless_failure, self._coverages = result.error, {}
+        real = self.checked.real
+        if real is not None and real.run(batch.collated).error is None:
+            self.weightless_failure = result.error
+            self._coverages = {}
         elif real is None and not any(coverage.shapes for coverage in self._coverages.values()):
             self.weightless_failure = result.error
         return self.weightless_failure is not None

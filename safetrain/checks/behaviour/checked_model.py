@@ -34,7 +34,8 @@ class CheckedModel:
         """`autocast` is the type that training will compute in. `device` is where FSDP or DeepSpeed will move it."""
         self._autocast = autocast
         self.model: nn.Module | None = model
-        self.forward, self.tokenizer = forward or call, tokenizer
+        self.forward = forward or call
+        self.tokenizer = tokenizer
         self.arguments = argument_names(model)
         self.positions = self.arguments if self.forward in (call, call_with_accepted) else []
         self.weightless = ModelCopy(model, self.forward)

@@ -22,7 +22,8 @@ def probe_row(batch: NamedBatch, has_decoder: bool, lengths: dict[str, int] | No
     """One row in which each side repeats one real token and ends as it did. `lengths` is by a side's first name."""
     row = batch.row(0)
     for names in row.sides(has_decoder):
-        first, width = row.tensors[names[0]], row.tensors[names[0]].shape[1]
+        first = row.tensors[names[0]]
+        width = row.tensors[names[0]].shape[1]
         if names[0] not in (lengths or {}) and (first.is_floating_point() or width <= SHORT):
             continue
         masks = [
@@ -51,12 +52,14 @@ def harmless_row(batch: NamedBatch, has_decoder: bool, keep_ids: bool) -> NamedB
 
 def conventions_of(checked: CheckedModel, probe: NamedBatch, result: Pass) -> Conventions:
     """From what the loss was given for a `harmless_row` row."""
-    known, labels = checked.special_ids, probe.tensors.get("labels")
+    known = checked.special_ids
+    labels = probe.tensors.get("labels")
     losses = [each for each in result.losses if "labels" in each.sources and not each.targets.is_floating_point()]
     classes = [each.size for each in result.lookups if each.in_loss and "labels" in each.sources]
     if labels is None or labels.dim() != 2 or labels.shape[1] < 2 or not losses or not classes:
         return known
-    targets, width = losses[0].targets.flatten(), labels.shape[1]
+    targets = losses[0].targets.flatten()
+    width = labels.shape[1]
     shifted = bool(targets.numel() and targets[0] == 1)
     counted = int((targets != losses[0].ignored).sum())
     return replace(
@@ -70,7 +73,8 @@ def conventions_of(checked: CheckedModel, probe: NamedBatch, result: Pass) -> Co
 
 def length_rules(checked: CheckedModel, runner: ModelCopy, batch: NamedBatch) -> list[FitsPositions]:
     """For a batch that fails: the sides on which a row of harmless tokens fails at that length too."""
-    has_decoder, rules = checked.config.is_encoder_decoder, []
+    has_decoder = checked.config.is_encoder_decoder
+    rules = []
     sides = {names[0]: names for names in batch.sides(has_decoder) if not batch.tensors[names[0]].is_floating_point()}
     widths = {name: batch.tensors[name].shape[1] for name in sides}
 
@@ -78,7 +82,8 @@ def length_rules(checked: CheckedModel, runner: ModelCopy, batch: NamedBatch) ->
         return runner.run(probe_row(batch, has_decoder, lengths).collated)
 
     shorts = ({name: min(n, widths[name] - 1) or 1 for name in sides} for n in (SHORT, _SHORTEST))
-    if (short := next((each for each in shorts if run(each).error is None), None)) is None:
+    short = next((each for each in shorts if run(each).error is None), None)
+    if short is None:
         return []
     for name, names in sides.items():
         if run({**short, name: widths[name]}).error is None:
@@ -86,7 +91,8 @@ def length_rules(checked: CheckedModel, runner: ModelCopy, batch: NamedBatch) ->
         bound = length_bound(lambda n, name=name: run({**short, name: n}), [widths[name]], short[name])  # type: ignore[misc]
         if bound is None or bound.limit >= widths[name]:
             continue
-        pad, longer = checked.special_ids.pad, probe_row(batch, has_decoder, {**short, name: bound.limit + 1})
+        pad = checked.special_ids.pad
+        longer = probe_row(batch, has_decoder, {**short, name: bound.limit + 1})
         is_free = pad is not None and runner.run(_ending_in_padding(longer, names, pad).collated).error is None
         why = explain_length(bound, Limits({}, None, None, None, pad, padding_takes_positions=not is_free))
         rules.append(FitsPositions(name, bound, why, pad if is_free else None, has_decoder and is_decoders(name), True))

@@ -53,7 +53,8 @@ def cause_of_failure(result: Pass) -> Cause:
     error = result.error
     assert error is not None
     if isinstance(error, OverrunError):
-        table, size = error.lookup.table, error.lookup.size
+        table = error.lookup.table
+        size = error.lookup.size
         why = f"{table} has {size} rows" if table else ""
         if error.lookup.in_loss:
             return row_cause("label-out-of-range", "a label that the loss has no class for", why, "correct the labels")
@@ -65,10 +66,8 @@ def cause_of_failure(result: Pass) -> Cause:
         what = f"labels that do not suit the model's loss, {result.losses[-1].function}"
         return row_cause("task-mismatch", what, _WRONG_LOSS, "change the labels' type, num_labels or problem_type")
     if _SPECIAL_TOKEN.search(str(error)):
-        what, advice = (
-            "a special token that the model's config does not match",
-            "copy the id from the tokenizer to model.config",
-        )
+        what = "a special token that the model's config does not match"
+        advice = "copy the id from the tokenizer to model.config"
         return row_cause("special-token-mismatch", what, "", advice)
     advice = "read the error; if your loop calls the model in another way, pass forward=lambda model, batch: loss"
     return Cause(CANNOT_RUN, "row makes the model raise an error", "rows make the model raise an error", advice=advice)

@@ -14,7 +14,8 @@ from safetrain.models.calling import map_tensors, tensors_of
 class NamedBatch:
     def __init__(self, collated: Any, positions: Sequence[str], count: int | None = None) -> None:
         """`positions` names a tuple's items. `count` is the rows that went in, if that is known."""
-        self.collated, self.positions = collated, positions
+        self.collated = collated
+        self.positions = positions
         self.tensors = {
             name: each for name, each in tensors_of(collated, positions).items() if each.layout == torch.strided
         }

@@ -15,7 +15,8 @@ from safetrain.models.calling import loss_of
 from safetrain.models.probing.model_copy import ModelCopy
 
 # Changes beyond rounding, as a share of the output's size.
-_TOLERANCE, _HALF_TOLERANCE = 2e-5, 5e-2
+_TOLERANCE = 2e-5
+_HALF_TOLERANCE = 5e-2
 # Fewer rows than this share may end in the pad id by chance.
 _PADDED_SHARE = 0.1
 
@@ -29,7 +30,8 @@ class PaddingTest:
         self._worst: tuple[int, NamedBatch, int, int, Example] | None = None
 
     def add(self, batch: NamedBatch, known: Conventions, first: Example) -> None:
-        ids, mask = batch.columns.get("input_ids"), batch.columns.get("attention_mask")
+        ids = batch.columns.get("input_ids")
+        mask = batch.columns.get("attention_mask")
         if ids is None or batch.tensors["input_ids"].dim() != 2 or not batch.has_rows("input_ids"):
             return
         hidden = mask.values == 0 if mask is not None and ids.lines_up_with(mask) else np.zeros(len(ids.values), bool)
@@ -41,8 +43,10 @@ class PaddingTest:
         else:
             suspect = np.where(visible | (masked_leading > 0), leading + trailing, 0)
         suspect *= leading + trailing < ids.lengths
-        self._rows, self._suspects = self._rows + len(ids), self._suspects + int(np.count_nonzero(suspect))
-        if suspect[place := int(suspect.argmax())] > (self._worst[0] if self._worst else 0):
+        self._rows += len(ids)
+        self._suspects += int(np.count_nonzero(suspect))
+        place = int(suspect.argmax())
+        if suspect[place] > (self._worst[0] if self._worst else 0):
             before, after = (leading, trailing) if visible[place] else (masked_leading, masked_trailing)
             where = Example(first.split, row=(first.row or 0) + place, column="input_ids")
             self._worst = (int(suspect[place]), batch.row(place), int(before[place]), int(after[place]), where)
@@ -71,26 +75,19 @@ class PaddingTest:
             None,
             f"has {count} pad tokens, and gives another output without them",
         )
-        code, mask = "padding-changes-output", row.tensors.get("attention_mask")
+        code = "padding-changes-output"
+        mask = row.tensors.get("attention_mask")
         if mask is None or bool(mask.all()):
-            why, fix = (
-                "no attention_mask hides it, so the model reads it as text",
-                "have the collator return an attention_mask with 0 for padding",
-            )
+            why = "no attention_mask hides it, so the model reads it as text"
+            fix = "have the collator return an attention_mask with 0 for padding"
         elif before:
-            why, fix = (
-                "it is on the left, and moves every token's position",
-                "set tokenizer.padding_side = 'right' for training",
-            )
+            why = "it is on the left, and moves every token's position"
+            fix = "set tokenizer.padding_side = 'right' for training"
         else:
-            code, pad = (
-                "special-token-mismatch",
-                self._checked.tokenizer.pad_token_id if self._checked.tokenizer else None,
-            )
-            why, fix = (
-                f"the model takes id {self._checked.config.pad_token_id} for padding",
-                f"model.config.pad_token_id = {pad}",
-            )
+            code = "special-token-mismatch"
+            pad = self._checked.tokenizer.pad_token_id if self._checked.tokenizer else None
+            why = f"the model takes id {self._checked.config.pad_token_id} for padding"
+            fix = f"model.config.pad_token_id = {pad}"
         return [
             Finding(
                 code,

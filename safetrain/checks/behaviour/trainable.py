@@ -105,7 +105,8 @@ def _frozen_new_weights(checked: CheckedModel, batch: NamedBatch) -> list[Findin
     pairs = zip(checked.model.parameters(), copy.model.named_parameters(), strict=True)
     thawed = {name: own.requires_grad_(True) for original, (name, own) in pairs if id(original) in new}
     _backward(checked, copy, batch)
-    if not (names := [name for name, each in thawed.items() if each.grad is not None]):
+    names = [name for name, each in thawed.items() if each.grad is not None]
+    if not names:
         return []
     message = f"{counted(len(names), 'new weight is', 'new weights are')} frozen at random values: {listed(names, 3)}"
     fix = "unfreeze them; with peft, give a task_type or name their layers in modules_to_save"

@@ -23,7 +23,8 @@ def weight_findings(model: nn.Module, has_master_copy: bool = False) -> list[Fin
             Finding("nothing-to-train", "error", "no parameter is trainable", "unfreeze what is to be trained", why)
         ]
     found = [*_not_loaded(model), *_left_out_of_adapter(model)]
-    if (half := [name for name, each in trainable.items() if each.dtype in _HALF]) and not has_master_copy:
+    half = [name for name, each in trainable.items() if each.dtype in _HALF]
+    if half and not has_master_copy:
         kind = str(trainable[half[0]].dtype).removeprefix("torch.")
         message = f"{counted(len(half), 'trainable weight is', 'trainable weights are')} in {kind}: {listed(half, 2)}"
         fix = "load the model with dtype=torch.float32, and get the speed from autocast (bf16=True in a Trainer)"
@@ -72,7 +73,8 @@ def new_weights(core: Any) -> dict[str, nn.Parameter]:
 
 def _not_loaded(model: nn.Module) -> list[Finding]:
     for core in cores_of(model):
-        backbone, names = backbone_weights(core), dict(core.named_parameters())
+        backbone = backbone_weights(core)
+        names = dict(core.named_parameters())
         random = [name for name, each in new_weights(core).items() if id(each) in backbone]
         saved = [] if any(map(was_loaded, names.values())) else saved_names(core)
         if saved and not _could_load(core, saved, list(names)):

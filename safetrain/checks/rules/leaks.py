@@ -14,7 +14,8 @@ from safetrain.findings.finding import MAX_EXAMPLES
 from safetrain.findings.text import counted
 
 # Any two samples of real text share a few short rows, such as "Thanks!", and these move no score.
-_HANDFUL, _SMALL_SHARE = 5, 0.02
+_HANDFUL = 5
+_SMALL_SHARE = 0.02
 # In a running text, a line this short is a heading or a separator.
 _SHORTEST_LINE = 80
 
@@ -32,7 +33,8 @@ def leak(
     examples = tuple(replace(where(int(index)), detail="is also a training row") for index in shared[:MAX_EXAMPLES])
     if len(shared) <= max(_SMALL_SHARE * len(scored), min(_HANDFUL, len(scored) / 10)):
         return [Finding("split-leak", "note", message, count=len(shared), examples=examples[:1])]
-    why, fix = "the scores would show memory as well as learning", "remove them from one of the two"
+    why = "the scores would show memory as well as learning"
+    fix = "remove them from one of the two"
     return [Finding("split-leak", "warning", message, fix, why, len(shared), (), examples)]
 
 

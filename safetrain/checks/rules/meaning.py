@@ -58,7 +58,9 @@ class _AboutText(Rule):
 @dataclass(frozen=True)
 class PaddingInLoss(_AboutText):
     def apply(self, columns: Columns) -> Violation | None:
-        labels, mask, known = columns[self.column], columns.get("attention_mask"), self.conventions
+        labels = columns[self.column]
+        mask = columns.get("attention_mask")
+        known = self.conventions
         counts = np.zeros(len(labels), np.int64)
         if known.writes_words and known.pad is not None and known.pad != known.ignored:
             runs = np.maximum(*labels.runs(labels.values == known.pad))
@@ -70,10 +72,8 @@ class PaddingInLoss(_AboutText):
         return self._where(counts > 0, counts)
 
     def cause(self) -> Cause:
-        why, ignored = (
-            "the model would be trained to write padding, and the loss would look better than it is",
-            self.conventions.ignored,
-        )
+        why = "the model would be trained to write padding, and the loss would look better than it is"
+        ignored = self.conventions.ignored
         return row_cause("padding-in-loss", "padding that counts in the loss", why, f"pad {self.column} with {ignored}")
 
     def detail(self, value: int, context: int) -> str:
@@ -83,7 +83,9 @@ class PaddingInLoss(_AboutText):
 @dataclass(frozen=True)
 class LabelsShifted(_AboutText):
     def apply(self, columns: Columns) -> Violation | None:
-        labels, ids, known = columns[self.column], columns["input_ids"], self.conventions
+        labels = columns[self.column]
+        ids = columns["input_ids"]
+        known = self.conventions
         if not labels.lines_up_with(ids) or np.array_equal(labels.values, ids.values):
             return None
         counted = (labels.values != known.ignored) & (labels.values != known.pad)
@@ -121,7 +123,9 @@ class HasTargets(_AboutText):
 @dataclass(frozen=True)
 class OneStart(_AboutText):
     def apply(self, columns: Columns) -> Violation | None:
-        ids, mask, known = columns[self.column], columns.get("attention_mask"), self.conventions
+        ids = columns[self.column]
+        mask = columns.get("attention_mask")
+        known = self.conventions
         masked = mask is not None and ids.lines_up_with(mask)
         if (known.start == known.pad and not masked) or not len(ids.values):
             return None
@@ -130,7 +134,8 @@ class OneStart(_AboutText):
         return self._where(starts[0] & starts[1] & ~starts[2] & (first + 2 < ids.offsets[1:]), ids.lengths)
 
     def cause(self) -> Cause:
-        why, advice = "the template and the tokenizer each added one", "tokenise with add_special_tokens=False"
+        why = "the template and the tokenizer each added one"
+        advice = "tokenise with add_special_tokens=False"
         return replace(row_cause("duplicate-bos", "two start tokens", why, advice), severity="warning")
 
     def detail(self, value: int, context: int) -> str:
@@ -140,7 +145,9 @@ class OneStart(_AboutText):
 @dataclass(frozen=True)
 class PaddingMasked(_AboutText):
     def apply(self, columns: Columns) -> Violation | None:
-        ids, mask, known = columns[self.column], columns.get("attention_mask"), self.conventions
+        ids = columns[self.column]
+        mask = columns.get("attention_mask")
+        known = self.conventions
         visible = ids.values == known.pad
         leading, trailing = ids.runs(
             visible & (mask.values != 0) if mask is not None and ids.lines_up_with(mask) else visible
@@ -150,7 +157,8 @@ class PaddingMasked(_AboutText):
         return self._where(runs >= known.shortest_padding, runs)
 
     def cause(self) -> Cause:
-        why, advice = "the model would read it as text", "remove the padding, or add an attention_mask that hides it"
+        why = "the model would read it as text"
+        advice = "remove the padding, or add an attention_mask that hides it"
         return row_cause("padding-changes-output", "padding that no mask hides", why, advice)
 
     def detail(self, value: int, context: int) -> str:
@@ -164,8 +172,10 @@ class SpanInside(Rule):
         return (*_TEXT, "start_positions", "end_positions")
 
     def apply(self, columns: Columns) -> Violation | None:
-        ids, mask = columns["input_ids"], columns.get("attention_mask")
-        starts, ends = columns["start_positions"].values, columns[self.column].values
+        ids = columns["input_ids"]
+        mask = columns.get("attention_mask")
+        starts = columns["start_positions"].values
+        ends = columns[self.column].values
         if len(starts) != len(ids) or len(ends) != len(ids):
             return None
         lengths = ids.lengths - (ids.runs(mask.values == 0)[1] if mask is not None and ids.lines_up_with(mask) else 0)
@@ -173,10 +183,8 @@ class SpanInside(Rule):
         return self.violation(rows, ends[rows], starts[rows])
 
     def cause(self) -> Cause:
-        why, advice = (
-            "the model moves such a position without a word",
-            "count positions in tokens of the row as it is cut",
-        )
+        why = "the model moves such a position without a word"
+        advice = "count positions in tokens of the row as it is cut"
         return row_cause("answer-span-invalid", "an answer that ends before it starts or after the row", why, advice)
 
     def detail(self, value: int, context: int) -> str:

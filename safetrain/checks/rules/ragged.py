@@ -63,8 +63,10 @@ class Ragged:
         if not marked.any():
             return np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
         others = np.concatenate([[-1], np.flatnonzero(~marked), [len(marked)]])
-        starts, ends = self.offsets[:-1], self.offsets[1:]
-        first, last = others[np.searchsorted(others, starts)], others[np.searchsorted(others, ends) - 1]
+        starts = self.offsets[:-1]
+        ends = self.offsets[1:]
+        first = others[np.searchsorted(others, starts)]
+        last = others[np.searchsorted(others, ends) - 1]
         return np.minimum(first - starts, self.lengths), np.minimum(ends - 1 - last, self.lengths)
 
 

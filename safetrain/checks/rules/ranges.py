@@ -82,13 +82,15 @@ class InTable(Rule):
 
     def cause(self) -> Cause:
         code, value, table = _KINDS.get(self.role, ("index-out-of-range", f"value in {self.column}", "table"))
-        limit, size = self.bound.limit, self.bound.size or self.bound.limit
+        limit = self.bound.limit
+        size = self.bound.size or self.bound.limit
         why = f"{self.bound.table or f'the {table}'} has {size} row{'s' if size != 1 else ''}"
         if not self.below:
             what = f"a {value} that the model's {table} lacks (it takes 0 to {limit - 1})"
             return row_cause(code, what, why, f"make every {value} less than {limit}")
         if self.ignored is not None:
-            why, advice = f"{why}, and the loss ignores only {self.ignored}", f"write {self.ignored} for no label"
+            why = f"{why}, and the loss ignores only {self.ignored}"
+            advice = f"write {self.ignored} for no label"
             return row_cause(code, "a negative label", why, advice)
         return row_cause(code, f"a negative {value}", why, "keep -100 to the labels, and pad inputs with the pad id")
 
@@ -111,7 +113,8 @@ class FitsPositions(Rule):
         return (self.column, "attention_mask")
 
     def apply(self, columns: Columns) -> Violation | None:
-        cells, mask = columns[self.column], columns.get("attention_mask")
+        cells = columns[self.column]
+        mask = columns.get("attention_mask")
         lengths = cells.lengths
         if lengths.max(initial=0) <= self.bound.limit:
             return None
@@ -125,7 +128,8 @@ class FitsPositions(Rule):
         return self.violation(rows, lengths[rows], lengths[rows], int(lengths.max()))
 
     def cause(self) -> Cause:
-        side, limit = "target tokens" if self.is_target else "tokens", self.bound.limit
+        side = "target tokens" if self.is_target else "tokens"
+        limit = self.bound.limit
         what = f"more {side} than this model has positions for ({limit})"
         return row_cause("sequence-too-long", what, self.why, f"cut the rows to {limit} tokens")
 
@@ -140,10 +144,8 @@ class FitsBudget(FitsPositions):
     model_limit: int | None = None
 
     def cause(self) -> Cause:
-        what, advice = (
-            f"more tokens than {self.why} allows ({self.bound.limit})",
-            f"cut the rows to {self.bound.limit} tokens",
-        )
+        what = f"more tokens than {self.why} allows ({self.bound.limit})"
+        advice = f"cut the rows to {self.bound.limit} tokens"
         return row_cause("sequence-too-long", what, "tokenised rows are never cut", advice)
 
 
@@ -156,7 +158,8 @@ class SameLength(Rule):
         return (self.column, self.other)
 
     def apply(self, columns: Columns) -> Violation | None:
-        own, others = columns[self.column].lengths, columns[self.other].lengths
+        own = columns[self.column].lengths
+        others = columns[self.other].lengths
         rows = np.flatnonzero(own != others)
         return self.violation(rows, own[rows], others[rows])
 
@@ -255,6 +258,7 @@ def rules_for(columns: Sequence[str], per_token: Sequence[str], limits: Limits, 
         # Given position ids are checked against their table, but the model may have other limits on length.
         free = None if limits.padding_takes_positions or "position_ids" in columns else limits.pad_token_id
         rules.append(FitsPositions("input_ids", limits.length, explain_length(limits.length, limits), free))
-    if (bound := limits.target_length) and has_targets and "labels" in columns:
+    bound = limits.target_length
+    if bound and has_targets and "labels" in columns:
         rules.append(FitsPositions("labels", bound, explain_length(bound, limits), is_target=True))
     return rules

@@ -27,7 +27,9 @@ class DatasetStatistics:
     def __init__(self, conventions: Conventions, tokenizer: Tokenizer | None) -> None:
         self.conventions = conventions
         self._tokenizer: Tokenizer = tokenizer
-        self.rows, self._lengths, self._has_targets = 0, set[int](), False
+        self.rows = 0
+        self._lengths = set[int]()
+        self._has_targets = False
         self._end_trained = self._end_given = False
         self._sample: list[tuple[Ints, Ints | None]] = []
 
@@ -37,9 +39,12 @@ class DatasetStatistics:
         return len(self._sample) >= SAMPLED_ROWS and (self._end_trained or not self.conventions.generates)
 
     def add(self, columns: Columns) -> None:
-        if (ids := columns.get("input_ids")) is None:
+        ids = columns.get("input_ids")
+        if ids is None:
             return
-        known, mask, labels = self.conventions, columns.get("attention_mask"), columns.get("labels")
+        known = self.conventions
+        mask = columns.get("attention_mask")
+        labels = columns.get("labels")
         real = mask.values != 0 if mask is not None and ids.lines_up_with(mask) else ids.values != known.pad
         real |= np.isin(ids.values, known.ends) & (mask is None)
         for row in range(min(len(ids), SAMPLED_ROWS - len(self._sample))):
@@ -75,7 +80,8 @@ class DatasetStatistics:
         )
         if not (known.generates and known.ends and self._has_targets) or self._end_trained or blocks:
             return []
-        why, fix = "no row ends with it", "append the end token to each text"
+        why = "no row ends with it"
+        fix = "append the end token to each text"
         if self._end_given:
             why = "the labels hide it" + (
                 ", as they hide the pad token, which has its id" if known.pad in known.ends else ""
@@ -105,7 +111,8 @@ class DatasetStatistics:
         return []
 
     def _other_vocabulary(self, where: Where, texts: Sequence[str]) -> list[Finding]:
-        tokenizer, special = self._tokenizer, set(self._tokenizer.all_special_ids)
+        tokenizer = self._tokenizer
+        special = set(self._tokenizer.all_special_ids)
         rows = [[i for i in ids.tolist() if i not in special] for ids, _ in self._sample]
         if any(not 0 <= i < len(tokenizer) for row in rows for i in row):
             return []  # That is the finding of another rule, or a table that is larger than the tokenizer.
@@ -148,7 +155,8 @@ class DatasetStatistics:
         )
 
     def _unknown(self, where: Where) -> list[Finding]:
-        unknown, special = self._tokenizer.unk_token_id, self._tokenizer.all_special_ids
+        unknown = self._tokenizer.unk_token_id
+        special = self._tokenizer.all_special_ids
         if unknown is None or unknown in (self.conventions.pad, *self.conventions.ends):
             return []
         counts = np.array([(ids == unknown).sum() for ids, _ in self._sample])
@@ -156,7 +164,8 @@ class DatasetStatistics:
         if share <= _MOSTLY_UNKNOWN:
             return []
         message = f"{share:.0%} of the tokens in the first {len(counts)} rows are unknown to the tokenizer"
-        fix, worst = "choose a model that was made for this language or script", where(int(counts.argmax()))
+        fix = "choose a model that was made for this language or script"
+        worst = where(int(counts.argmax()))
         return [
             Finding(
                 "tokenizer-mismatch",

@@ -16,10 +16,13 @@ def trained_parameters(model: HfModel) -> int:
 
 def disk_space(job: Job, model: HfModel, folder: RunFolder, resumes: bool) -> list[Finding]:
     """A new checkpoint is written before an old one goes."""
-    config, trained = job.config, trained_parameters(model)
+    config = job.config
+    trained = trained_parameters(model)
     is_adapter = config.adapter.is_saved_apart
     export = 4 * (trained if is_adapter else sum(parameter.numel() for parameter in model.parameters()))
-    one, keep, every = checkpoint_bytes(job, trained), config.checkpoint.keep, config.checkpoint.every
+    one = checkpoint_bytes(job, trained)
+    keep = config.checkpoint.keep
+    every = config.checkpoint.every
     count = min(keep + 1, math.inf if every == "auto" else math.ceil(job.plan.steps / every)) if keep else 0
     held = sum(file.stat().st_size for file in folder.checkpoints.rglob("*") if file.is_file()) if resumes else 0
     needed = export + max(count * one - held, one if keep else 0)

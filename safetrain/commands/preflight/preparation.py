@@ -63,7 +63,8 @@ def prepare_rows(
     """Checking goes on past an error wherever it can, so that `found` gets every finding at once."""
     sources = {split: open_source(location, reading_options(config, purpose)) for split, location in locations.items()}
     found += dict.fromkeys(note for source in sources.values() for note in source.notes)
-    main, spec = next(iter(sources)), ModelSpec.load(config.model)
+    main = next(iter(sources))
+    spec = ModelSpec.load(config.model)
     if purpose != "train":
         config = with_preprocessing_config(config, spec, sources[main], purpose)
     task = choose_task(config, spec, sources[main], purpose)
@@ -84,7 +85,8 @@ def prepare_rows(
     found += task.fit_budget(limits, prober)
     encoded = {split: task.encode(rows, cache) for split, rows in splits.items()}
     splits = {split: rows for split, (rows, _) in encoded.items()}
-    report.lengths, report.label_counts = length_histograms(task, splits[main]), label_counts(task, splits)
+    report.lengths = length_histograms(task, splits[main])
+    report.label_counts = label_counts(task, splits)
     fixes = fixes_for_command(task, prober, limits)
     scan = Scan(fixes, tokenised_here=not task.tokenised)
     for rows in splits.values():
@@ -166,9 +168,11 @@ def _probe(
     inputs = [name for rows in splits.values() for name in task.input_columns(rows)] if task.uses_models_loss else []
     inputs += [name for name in task.input_names if name == "token_type_ids"]
     try:
-        limits, probed = find_limits(prober, inputs, spec.context_length), True
+        limits = find_limits(prober, inputs, spec.context_length)
+        probed = True
     except CannotProbeError as error:
-        limits, probed = stated_limits(prober, spec.context_length), False
+        limits = stated_limits(prober, spec.context_length)
+        probed = False
         reason = describe_error(error.__cause__ or error)
         report.checks_not_run["probe of the model's limits"] = reason
         message = "the model does not run without its weights, so the sizes in its config stand in for its limits"

@@ -34,10 +34,12 @@ def with_preprocessing_config(config: Config, spec: ModelSpec, source: Source, p
 
     Without a preprocessing config, the checkpoint's head gives the task and the classes.
     """
-    preprocessing_config, given = spec.preprocessing_config, config.data.model_dump(exclude_defaults=True)
+    preprocessing_config = spec.preprocessing_config
+    given = config.data.model_dump(exclude_defaults=True)
     if preprocessing_config.get("format", FORMAT) > FORMAT:
         raise refusal("model-unavailable", f"{config.model.name} was written by a later safetrain", "upgrade safetrain")
-    if (own := preprocessing_config.get("model_class")) and config.model.target is None:
+    own = preprocessing_config.get("model_class")
+    if own and config.model.target is None:
         # A name in a downloaded file is never imported unasked.
         raise usage_error(f"{config.model.name} was trained as a class of its own", override("model._target_", own))
     settings: dict[str, Any] = {"adapter": {}, "train.class_weights": "none", "train.freeze": []}

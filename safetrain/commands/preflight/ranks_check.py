@@ -71,7 +71,8 @@ def _compare(session: Session, facts: Mapping[str, str]) -> None:
 
 def time_collective(session: Session, hardware: Hardware) -> float:
     """Open the process group and add up a megabyte. Returns the seconds it took; the watchdog bounds them."""
-    group, size = session.group, session.world.size
+    group = session.group
+    size = session.world.size
     group.activity.enter(HANDSHAKE)
     started = time.perf_counter()
     group.open_collectives(hardware.device, session.stall_seconds)

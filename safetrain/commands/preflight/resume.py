@@ -67,7 +67,9 @@ def find_start(session: Session, job: Job, facts: Facts) -> Start:
 
 
 def _decide(session: Session, job: Job, facts: Facts, found: list[Finding]) -> Start:
-    folder, asked, planned = session.folder, job.config.resume, job.plan.steps
+    folder = session.folder
+    asked = job.config.resume
+    planned = job.plan.steps
     if asked == "never":
         return Start()
     by_path = asked not in ("auto", "must")
@@ -110,7 +112,8 @@ def _named(text: str) -> list[Path]:
     path = Path(text).expanduser()
     if (path / MANIFEST).exists() or (path.name.startswith("step-") and path.is_dir()):
         return [path]
-    if not (found := checkpoints_in(path) or checkpoints_in(path / "checkpoints")):
+    found = checkpoints_in(path) or checkpoints_in(path / "checkpoints")
+    if not found:
         raise usage_error(
             f"resume={text} is no checkpoint",
             "give auto, never, must, or a folder such as RUN/checkpoints/step-00000100",

@@ -13,6 +13,7 @@ from safetrain.checks.collator import Collator
 from safetrain.checks.custom_collator import CustomCollator
 from safetrain.commands.export import save_model
 from safetrain.commands.preflight import ranks_check
+from safetrain.commands.preflight.disk import disk_space
 from safetrain.commands.preflight.preparation import Prepared, prepare_rows
 from safetrain.commands.reporting.samples import encoded_example
 from safetrain.commands.reporting.summary import describe_data, describe_training
@@ -57,9 +58,11 @@ class Preflight:
 
     def new_strategy(self, weights: Weights = ()) -> Strategy:
         """Each strategy gets a model of its own, so nothing of a rehearsal can reach the run. `weights` go into it."""
-        config, task = self.job.config, self.job.task
+        config = self.job.config
+        task = self.job.task
         model = (self.built or build_model(task.spec, task.head, config)).model
-        self.built, state = None, model.state_dict()
+        self.built = None
+        state = model.state_dict()
         for name, tensor in weights:
             state[name].copy_(tensor)
         del state
@@ -85,8 +88,10 @@ def run_preflight(session: Session) -> Preflight:
         make_optimizer = OptimizerFactory.of(session.config.optimizer, session.config.train)
         callbacks = build_callbacks(session.config.callbacks) if session.purpose == "train" else []
     prepared = prepare_data(session)
-    config, task = session.config, prepared.task
-    kind, trains = strategy_class(config.strategy.name), task.purpose == "train"
+    config = session.config
+    task = prepared.task
+    kind = strategy_class(config.strategy.name)
+    trains = task.purpose == "train"
     budget = int(config.train.micro_batch_tokens) * len(hardware.replicas)
     with session.together() as found:
         own = custom_collator(config.collator, task.spec.tokenizer)
@@ -193,6 +198,15 @@ def _resolved(config: Config, hardware: Hardware) -> Config:
     )
 
 
+def check_disk(session: Session, preflight: Preflight, resumes: bool) -> None:
+    assert preflight.built is not None
+    findings = (
+        disk_space(preflight.job, preflight.built.model, session.folder, resumes) if session.world.is_main else []
+    )
+    with session.together() as found:
+        found += findings
+
+
 def dry_run(session: Session, preflight: Preflight) -> None:
     if not session.config.checks.dry_run:
         session.reporter.report.checks_not_run["dry run"] = "checks.dry_run=false"
@@ -225,7 +239,8 @@ def verified_strategy(session: Session, preflight: Preflight, weights: Callable[
         session.largest_batch = job.largest_micro_batch // len(preflight.hardware.replicas)
     with session.together() as found:
         found += findings
-    if names := [text for name, text in paths.DESCRIPTIONS.items() if getattr(job.fast, name)]:
+    names = [text for name, text in paths.DESCRIPTIONS.items() if getattr(job.fast, name)]
+    if names:
         session.reporter.summarise([("fast paths", ", ".join(names))])
     return verifier.strategy
 

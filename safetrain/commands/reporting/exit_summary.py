@@ -36,7 +36,8 @@ def how_to_resume(argv: Sequence[str], folder: Path, world: World, findings: Seq
     else:
         words = [each for each in argv if not each.lstrip("+").startswith(("resume=", "output_dir=", "--local"))]
         words.append(f"output_dir={folder}")
-    if budgets := _smaller_budgets(findings):
+    budgets = _smaller_budgets(findings)
+    if budgets:
         words = [each for each in words if not each.lstrip("+").startswith(f"{_BUDGET}=")]
         words.append(f"{_BUDGET}={min(budgets)}")
     by_another = world.launched and LAUNCHER_PID not in os.environ

@@ -20,7 +20,8 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft")
 def model_card(job: Job, report: Report, facts: Mapping[str, Any]) -> str:
     """A card is often published, so it names files and not their folders, and quotes no row."""
     config = job.config
-    on_hub, is_adapter = not exists(config.model.name), config.adapter.is_saved_apart
+    on_hub = not exists(config.model.name)
+    is_adapter = config.adapter.is_saved_apart
     base = config.model.name if on_hub else Path(config.model.name).resolve().name
     front = {"library_name": "peft" if is_adapter else "transformers", "tags": ["safetrain", job.task.name]}
     front |= {"base_model": base} if on_hub and config.model.pretrained else {}

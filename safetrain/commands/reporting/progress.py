@@ -43,13 +43,15 @@ def counting_rows(terminal: Terminal | None, total: int) -> Iterator[Advance]:
 
 class ProgressDisplay(Callback):
     def __init__(self, terminal: Terminal, steps: int) -> None:
-        self._terminal, self._steps = terminal, steps
+        self._terminal = terminal
+        self._steps = steps
         self._recent: deque[StepResult] = deque(maxlen=_RECENT_STEPS)
         self._last_line = time.monotonic()
         self._bar: Progress | None = None
         if terminal.out.is_interactive:
             # The bar takes what is left, so a narrow terminal still shows the figures.
-            count, figures = TextColumn("step {task.completed}/{task.total}"), TextColumn("{task.description}")
+            count = TextColumn("step {task.completed}/{task.total}")
+            figures = TextColumn("{task.description}")
             self._bar = Progress(count, BarColumn(bar_width=None), figures, console=terminal.out)
             self._task = self._bar.add_task("", total=steps)
             self._bar.start()

@@ -70,7 +70,8 @@ class Reporter:
             for rank in outcome.failed_ranks:
                 report.dry_runs[rank] = "failed"
         self._print_failure(outcome)
-        if copy := os.environ.get(REPORT_FILE):
+        copy = os.environ.get(REPORT_FILE)
+        if copy:
             Path(copy).write_text(json.dumps(report.to_dict()), encoding="utf-8")
         if status == WRONG_COMMAND or folder is None:
             return

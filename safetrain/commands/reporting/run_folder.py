@@ -41,7 +41,8 @@ _FILES = (
 def run_folder_path(config: Config, locations: Mapping[str, Location], purpose: str) -> Path:
     if config.output_dir is not None:
         return Path(config.output_dir).expanduser()
-    model, data = Path(config.model.name).resolve(), Path(config.data.path).resolve()
+    model = Path(config.model.name).resolve()
+    data = Path(config.data.path).resolve()
     digest = cache_key(identity(config), {split: location.digest for split, location in locations.items()})
     # Half of the world's files are called train, and every export is called model.
     names = [
@@ -60,7 +61,8 @@ def check_writable(path: Path, key: str) -> None:
 
 def check_usable(path: Path) -> None:
     check_writable(path, "output_dir")
-    present, config = [name for name in _FILES if (path / name).exists()], path / "config.yaml"
+    present = [name for name in _FILES if (path / name).exists()]
+    config = path / "config.yaml"
     if present and not (config.is_file() and config.read_bytes().startswith(_SIGNATURE.encode())):
         raise usage_error(f"{path} holds {listed(present)}, which safetrain did not write", "choose another output_dir")
 
@@ -68,7 +70,8 @@ def check_usable(path: Path) -> None:
 class RunFolder:
     def __init__(self, path: Path, command: str) -> None:
         """A command that does not train leaves a training run's files alone."""
-        self.path, self.claimed = path, False
+        self.path = path
+        self.claimed = False
         self._lock: FolderLock | None = None
         if command != "train" and (self.holds_run or (path / "metrics.jsonl").exists() or FolderLock.is_held(path)):
             self.path = path / command.replace("prepare", "check")
@@ -103,7 +106,8 @@ class RunFolder:
             line for line in read_log(log) if line["step"] < step or (line["step"] == step and "split" not in line)
         ]
         later = [path for path in checkpoints_in(self.checkpoints) if step_of(path) > step]
-        finished, earlier = self.path / FINISHED, self._next_earlier()
+        finished = self.path / FINISHED
+        earlier = self._next_earlier()
         for path in later:
             (earlier / "checkpoints").mkdir(parents=True, exist_ok=True)
             path.rename(earlier / "checkpoints" / path.name)
@@ -124,7 +128,8 @@ class RunFolder:
         self.write("config.yaml", [_SIGNATURE, to_yaml(config)])
 
     def _next_earlier(self) -> Path:
-        return next(folder for n in count(1) if not (folder := self.path / "earlier" / str(n)).exists())
+        folders = (self.path / "earlier" / str(number) for number in count(1))
+        return next(folder for folder in folders if not folder.exists())
 
     def _clear(self) -> list[Finding]:
         present = [self.path / name for name in _FILES if (self.path / name).exists()]
@@ -132,7 +137,8 @@ class RunFolder:
             for file in (each for each in present[1:] if each.is_file()):
                 file.unlink()
             return []
-        (earlier := self._next_earlier()).mkdir(parents=True)
+        earlier = self._next_earlier()
+        earlier.mkdir(parents=True)
         shutil.copy(present[0], earlier)  # config.yaml stays, since by it the folder is known to be ours.
         for file in reversed(present[1:]):
             file.rename(earlier / file.name)
@@ -164,13 +170,15 @@ class RunFolder:
             stream.write(json.dumps(finite(line)) + "\n")
 
     def sync_log(self) -> None:
-        if (log := self.path / "metrics.jsonl").exists():
+        log = self.path / "metrics.jsonl"
+        if log.exists():
             durable.sync(log)
 
     @contextmanager
     def staging(self, keep_as: str | None) -> Iterator[Path]:
         """A folder to fill, which then gets its name all at once, or is thrown away if it has none."""
-        (staged := durable.staging_name(self.path)).mkdir(parents=True)
+        staged = durable.staging_name(self.path)
+        staged.mkdir(parents=True)
         try:
             yield staged
             if keep_as is not None:

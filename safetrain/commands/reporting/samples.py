@@ -14,7 +14,9 @@ from safetrain.tasks.core.batch import IGNORED
 from safetrain.tasks.core.language_model import marked
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, FULL_TARGET_LENGTH
 
-_BINS, _MISTAKES, _SHOWN_CHARACTERS = 30, 20, 400
+_BINS = 30
+_MISTAKES = 20
+_SHOWN_CHARACTERS = 400
 
 
 def length_histograms(task: BaseTask, rows: Rows) -> dict[str, dict[str, list[int]]]:
@@ -39,7 +41,8 @@ def encoded_example(task: BaseTask, rows: Rows) -> str | None:
     if not task.head.reads_text:
         return None
     row = task.example(rows, 0, (0, 0))
-    ids, labels = row["input_ids"], row.get("labels")
+    ids = row["input_ids"]
+    labels = row.get("labels")
     trained = np.zeros(len(ids), bool)
     if labels is not None and task.head.labels_per_token and not task.has_targets:
         trained = labels != IGNORED
@@ -69,7 +72,8 @@ def review(task: BaseTask, rows: Rows, outputs: Outputs) -> tuple[list[dict[str,
     for index in heapq.nlargest(
         _MISTAKES, (i for i in answers if answers[i].badness > 0), lambda i: answers[i].badness
     ):
-        place, answer = rows.example(index), answers[index]
+        place = rows.example(index)
+        answer = answers[index]
         texts = {"input": _input(task, rows, index), "expected": answer.expected, "given": answer.given}
         shown = {key: shorten(text, _SHOWN_CHARACTERS) for key, text in texts.items()}
         mistakes.append({"file": place.file, "line": place.line, "row": place.row, **shown})
@@ -80,5 +84,6 @@ def _input(task: BaseTask, rows: Rows, index: int) -> str:
     if "input_ids" not in rows.columns:
         media = rows.record(index, ["media"])["media"] if "media" in rows.columns else None
         return media if isinstance(media, str) else ""
-    ids, tokenizer = rows.record(index, ["input_ids"])["input_ids"].tolist(), task.spec.tokenizer
+    ids = rows.record(index, ["input_ids"])["input_ids"].tolist()
+    tokenizer = task.spec.tokenizer
     return str(tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids)

@@ -12,7 +12,8 @@ Lines = Iterator[tuple[str, str]]
 
 
 def describe_data(prepared: Prepared) -> Lines:
-    task, train = prepared.task, prepared.main
+    task = prepared.task
+    train = prepared.main
     yield "task", task.name + (", from tokenised rows" if task.tokenised else "")
     for split, rows in prepared.splits.items():
         held_out = rows is not train and rows.source is train.source
@@ -29,7 +30,8 @@ def describe_data(prepared: Prepared) -> Lines:
 
 
 def _limits(prepared: Prepared) -> Iterator[str]:
-    task, limits = prepared.task, prepared.limits
+    task = prepared.task
+    limits = prepared.limits
     sides = [("tokens", task.sequences(prepared.main), limits.max_length, task.budget.source)]
     if task.has_targets and task.labelled:
         sides.append(("target tokens", ["labels"], limits.max_target_length, task.budget.target))
@@ -37,19 +39,23 @@ def _limits(prepared: Prepared) -> Iterator[str]:
         longest = max(int(rows.lengths(column).max()) for rows in prepared.splits.values() for column in columns)
         parts = [f"longest row {longest:,}"] + ([f"budget {budget:,}"] if budget and not task.tokenised else [])
         yield f"{f'{limit:,} {what}' if limit else f'any number of {what}'} ({', '.join(parts)})"
-    if words := limits.values.get("input_ids"):
+    words = limits.values.get("input_ids")
+    if words:
         yield f"{words.limit:,} token ids"
 
 
 def describe_training(job: Job, built: Built, hardware: Hardware) -> Lines:
-    config, parameters = job.config, list(built.model.parameters())
+    config = job.config
+    parameters = list(built.model.parameters())
     trains = job.task.purpose == "train"
-    total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    total = sum(p.numel() for p in parameters)
+    trained = sum(p.numel() for p in parameters if p.requires_grad)
     facts = [f"{_size(total)} parameters"] + ([f"{_size(trained)} trained"] if trained < total and trains else [])
     new = dict.fromkeys(name.rpartition(".")[0] for name in built.new_weights)
     facts += ["random weights"] if not config.model.pretrained else [f"new: {listed(new, 3)}"] if new else []
     yield "model", f"{config.model.name} ({built.architecture}; {'; '.join(facts)})"
-    ranks, name = hardware.world.size, config.strategy.name
+    ranks = hardware.world.size
+    name = config.strategy.name
     spread = counted(len(hardware.replicas), "device") if name == "dp" else counted(ranks, "rank")
     layout = "one process" if ranks == 1 and name == "ddp" else f"{name}, {spread}"
     yield (
@@ -62,7 +68,8 @@ def describe_training(job: Job, built: Built, hardware: Hardware) -> Lines:
 
 
 def _describe_steps(job: Job) -> str:
-    config, plan = job.config, job.plan
+    config = job.config
+    plan = job.plan
     epochs = f"{plan.steps / plan.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
     length = f"{plan.steps:,} of {counted(plan.batch_size, 'row')} ({epochs} epoch{'s' * (epochs != '1')})"
     optimizer = config.optimizer.get("_target_", config.train.optimizer)

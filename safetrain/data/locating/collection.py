@@ -30,7 +30,8 @@ def open_folder(root: Path, subset: str | None) -> Collection:
     def fetch(names: list[str]) -> list[Path]:
         return [root / name for name in names]
 
-    if (index := root / "dataset_dict.json").is_file():
+    index = root / "dataset_dict.json"
+    if index.is_file():
         try:
             names = [str(name) for name in json.loads(index.read_text(encoding="utf-8"))["splits"]]
         except (ValueError, KeyError, TypeError):

@@ -70,7 +70,8 @@ def locate_for(command: str, data: DataConfig) -> dict[str, Location]:
     """`eval` and `predict` read one split."""
     if command not in ("eval", "predict"):
         return locate(data)
-    if given := [key for key in ("validation", "test") if getattr(data, key) is not None]:
+    given = [key for key in ("validation", "test") if getattr(data, key) is not None]
+    if given:
         raise usage_error(f"data.{given[0]} means nothing to {command}", "give the rows with data= and data.split")
     place = _main_split(_open("data", data.path, data.subset), data, ["test", "validation", "train"])
     return {"test" if command == "eval" else "input": _with_target(place, data, "target_file")}
@@ -83,7 +84,8 @@ def _open(key: str, given: str, subset: str | None) -> Location | Collection:
         return Location(_readable(path)) if is_one else open_folder(path, subset)
     if re.search(r"[*?\[]", given):
         matches = sorted(Path(name) for name in glob.glob(str(path), recursive=True))  # noqa: PTH207
-        if files := tuple(_readable(each) for each in matches if not each.is_dir() and is_data(each.name)):
+        files = tuple(_readable(each) for each in matches if not each.is_dir() and is_data(each.name))
+        if files:
             return Location(files[0]) if len(files) == 1 else Location(path, parts=files)
         raise usage_error(f"{key}={given} matches no file", f"check the pattern; it is read from {Path.cwd()}")
     if _HUB_ID.fullmatch(given) and not _FILE_ENDING.search(given) and not exists(str(path.parent)):
@@ -97,7 +99,8 @@ def _main_split(root: Location | Collection, data: DataConfig, usual: list[str])
             raise usage_error(f"{root.path} has no splits, so data.split={data.split} means nothing", "remove it")
         return root
     wanted = [data.split] if data.split else usual
-    if name := next(filter(None, (_split_named(root, each) for each in wanted)), None):
+    name = next(filter(None, (_split_named(root, each) for each in wanted)), None)
+    if name:
         return _split(root, "data", name)
     fix = ", or ".join(override("data.split", name) for name in root.splits)
     raise usage_error(f"{root.name} has no split named {wanted[0]}; it has {listed(root.splits)}", fix)
@@ -107,7 +110,8 @@ def _whole(root: Location | Collection, split: str) -> Location:
     """A folder that was given for one split: its only split, or the one of that name."""
     if isinstance(root, Location):
         return root
-    if name := next(iter(root.splits)) if len(root.splits) == 1 else _split_named(root, split):
+    name = next(iter(root.splits)) if len(root.splits) == 1 else _split_named(root, split)
+    if name:
         return _split(root, f"data.{split}", name)
     raise usage_error(f"{root.name} has the splits {listed(root.splits)}", f"give data.{split} the files of one")
 
@@ -118,7 +122,8 @@ def _split_named(root: Collection, wanted: str) -> str | None:
 
 
 def _split(root: Collection, key: str, split: str) -> Location:
-    if not (names := root.splits[split]):
+    names = root.splits[split]
+    if not names:
         raise usage_error(f"{root.name} holds no data files", "check the path")
     if not root.declared:
         require_shards(root.name, key, names)

@@ -43,7 +43,8 @@ def find_splits(
     splits = defaultdict(list)
     for name in names:
         # An image's own name says nothing: it may show a train.
-        if split := _split_of(PurePosixPath(name), by_file=not (is_media and medium_of(name))):
+        split = _split_of(PurePosixPath(name), by_file=not (is_media and medium_of(name)))
+        if split:
             splits[split].append(name)
     if is_media and sum(map(len, splits.values())) < 0.9 * len(names):
         tables = {split: own for split, files in splits.items() if (own := [f for f in files if not medium_of(f)])}
@@ -76,11 +77,13 @@ def _from_card(
 ) -> dict[str, list[str]]:
     known = {str(each.get("config_name", "default")): each for each in configs}
     usual = [name for name, each in known.items() if each.get("default") or name == "default" or len(known) == 1]
-    if (config := known.get(subset or next(iter(usual), ""))) is None:
+    config = known.get(subset or next(iter(usual), ""))
+    if config is None:
         what = f"has no subset {subset}" if subset else f"has several subsets: {listed(known, 20)}"
         raise usage_error(f"{source} {what}", ", or ".join(override("data.subset", name) for name in list(known)[:6]))
     folder = f"{str(config['data_dir']).strip('/')}/" if "data_dir" in config else ""
-    if not (files := config.get("data_files")):
+    files = config.get("data_files")
+    if not files:
         return find_splits(source, [name for name in names if name.startswith(folder)], [], None)
     entries = [each if isinstance(each, dict) else {"path": each} for each in _as_list(files)]
     splits: dict[str, list[str]] = defaultdict(list)

@@ -32,7 +32,8 @@ def read_conll(file: TextFile) -> Iterator[Record]:
         if len(names) == len(_UNIVERSAL):
             sentence = [token for token in sentence if not _EXTRA_NODE.fullmatch(token[1][0])] or sentence
         size = sum(len(fields[0]) for _, fields in sentence)
-        if odd := next((token for token in sentence if len(token[1]) != len(names)), None):
+        odd = next((token for token in sentence if len(token[1]) != len(names)), None)
+        if odd:
             yield Record(odd[0], row, {}, size, f"has {counted(len(odd[1]), 'field')}; the first line has {len(names)}")
         else:
             columns = map(list, zip(*(fields for _, fields in sentence), strict=True))

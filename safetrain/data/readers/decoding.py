@@ -22,7 +22,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 def unpacked(path: Path) -> Iterator[IO[bytes]]:
     """The file's bytes, through whatever compression its first ones announce."""
     try:
-        # Given a file with no name, xopen goes by its first bytes and not by its ending.
+        # Given a file with no name, xopen goes by its first bytes and not by its extension.
         with open(os.open(path, os.O_RDONLY), "rb") as file, xopen(file, "rb", threads=0) as stream:  # noqa: PTH123
             yield stream
     except Exception as error:

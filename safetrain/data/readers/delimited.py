@@ -16,7 +16,8 @@ def read_delimited(file: TextFile, dialect: Dialect, quoting_is_certain: bool, s
     if not skip and SEPARATOR_HINT.fullmatch(next(file.lines(), "")):
         skip = 1
     reader = dialect.reader(islice(file.lines(), skip, None))
-    line, quoted = skip + 1, override("data.quote", dialect.quote)
+    line = skip + 1
+    quoted = override("data.quote", dialect.quote)
     try:
         for cells in reader:
             end = skip + reader.line_num
@@ -27,7 +28,7 @@ def read_delimited(file: TextFile, dialect: Dialect, quoting_is_certain: bool, s
                 yield line, cells
             line = end + 1
     except csv.Error as error:
-        # Skipping is no cure here: where the next row begins is unknown.
+        # Skipping is no fix here: where the next row begins is unknown.
         if "field larger" in str(error):
             what = f"has a cell of over {CELL_CHARACTERS:,} characters"
             raise file.unreadable(line, what, "split the cell, or close its quotes") from None

@@ -32,10 +32,12 @@ class Dialect:
 
 
 def sample_lines(file: TextFile) -> list[str]:
-    lines, size = [], 0
+    lines = []
+    size = 0
     for line in file.lines():
         lines.append(line)
-        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+        size = size + len(line)
+        if size > _SAMPLE_CHARACTERS:
             break
     return lines
 

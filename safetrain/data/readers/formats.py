@@ -127,6 +127,7 @@ def _joined(name: str, key: str, parts: Sequence[Source]) -> Source:
         for number, part in enumerate(parts):
             yield from (replace(chunk, files=[number] * len(chunk.rows)) for chunk in part.read())
 
-    form, notes = f"{counted(len(parts), 'file')}, {first.form}", [note for part in parts for note in part.notes]
+    form = f"{counted(len(parts), 'file')}, {first.form}"
+    notes = [note for part in parts for note in part.notes]
     key = cache_key(key, [part.key for part in parts])
     return Source(name, key, form, read, first.class_names, first.is_plain_text, [p.file for p in parts], notes)

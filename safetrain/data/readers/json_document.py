@@ -44,18 +44,24 @@ class _Parser:
     """Parses the outermost values one at a time, to know the line of each."""
 
     def __init__(self, file: TextFile) -> None:
-        self.file, parts, size = file, [], 0
+        self.file = file
+        parts = []
+        size = 0
         for line in file.lines(longest=DOCUMENT_BYTES):
             parts.append(line)
-            if (size := size + len(line)) > DOCUMENT_BYTES:
+            size = size + len(line)
+            if size > DOCUMENT_BYTES:
                 what = f"is one JSON document of over {DOCUMENT_BYTES >> 30} GiB"
                 raise unreadable(file.path, None, what, "write it as JSON Lines")
         self.text = "".join(parts)
-        self._at, self._counted, self._line = 0, 0, 1
+        self._at = 0
+        self._counted = 0
+        self._line = 1
 
     def line_at(self, place: int) -> int:
         if place < self._counted:
-            self._counted, self._line = 0, 1
+            self._counted = 0
+            self._line = 1
         self._line += self.text.count("\n", self._counted, place)
         self._counted = place
         return self._line

@@ -19,7 +19,8 @@ class _Repeats(dict[str, Any]):
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(value := dict(pairs)) == len(pairs):
+    value = dict(pairs)
+    if len(value) == len(pairs):
         return value
     marked = _Repeats(value)
     marked.name = Counter(name for name, _ in pairs).most_common(1)[0][0]
@@ -35,7 +36,8 @@ def cells_of(value: Any) -> tuple[dict[str, Any], str | None]:
         value = {str(position): item for position, item in enumerate(value)}
     if not isinstance(value, dict):
         return ({"text": value}, None) if isinstance(value, str) else ({}, f"is not a JSON object: it is {value!r}")
-    if problem := _problem(value, 1):
+    problem = _problem(value, 1)
+    if problem:
         return {}, problem
     cells = list(_flattened(value, ""))
     return (dict(cells), None) if len(dict(cells)) == len(cells) else ({}, "has two keys that read as one column")

@@ -13,9 +13,11 @@ def read_json_lines(file: TextFile) -> Iterator[Record]:
         try:
             cells, problem = cells_of(DECODER.decode(text))
         except RecursionError:
-            cells, problem = {}, TOO_DEEP
+            cells = {}
+            problem = TOO_DEEP
         except ValueError as error:
-            cells, problem = {}, f"is not a JSON object: {getattr(error, 'msg', error)}"
+            cells = {}
+            problem = f"is not a JSON object: {getattr(error, 'msg', error)}"
         yield Record(line, row, cells, len(text), problem)
 
 

@@ -21,7 +21,8 @@ def open_sheet(path: Path, wanted: str | None) -> tuple[str, Callable[[int], Ite
             book = CalamineWorkbook.from_filelike(stream)
         name = _choose(path, book, wanted)
         sheet = book.get_sheet_by_name(name)
-        rows, top = sheet.to_python(), sheet.start[0] if sheet.start else 0
+        rows = sheet.to_python()
+        top = sheet.start[0] if sheet.start else 0
     except (CalamineError, zipfile.BadZipFile, OSError) as error:
         fix = "save it again as .xlsx or CSV; if it is an archive, unpack it"
         raise unreadable(path, None, "cannot be read as a spreadsheet", fix, describe_error(error)) from None

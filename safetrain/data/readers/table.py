@@ -53,7 +53,8 @@ class Table:
 
     def _names(self, line: int, cells: list[str]) -> list[str]:
         names = [cell.strip() or str(position) for position, cell in enumerate(cells)]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        if repeated:
             raise unreadable(self.path, line, f"has two columns named {shorten(repeated[0])}", "rename one of them")
         return names
 
@@ -70,13 +71,15 @@ def names_columns(cells: list[str]) -> int:
 def find_table(
     path: Path, lines: Callable[[int], Iterator[Line]], options: ReadingOptions
 ) -> tuple[Table, list[Finding]]:
-    skip, notes = 0 if options.skip_lines == "auto" else options.skip_lines, []
+    skip = 0 if options.skip_lines == "auto" else options.skip_lines
+    notes = []
     sample = list(islice(lines(skip), _SAMPLE_ROWS))
     if not sample:
         return Table(path, lines, skip, header=False), []
     if options.skip_lines == "auto" and (titles := _count_titles(path, sample, options)):
         where = Example(file=str(path), line=sample[0][0], detail=shorten(" ".join(sample[0][1]).strip()))
-        skip, sample = sample[titles][0] - 1, sample[titles:]
+        skip = sample[titles][0] - 1
+        sample = sample[titles:]
         message = f"the table in {path} starts on line {skip + 1}, and what is above it is taken for a title"
         notes.append(Finding("reading-assumed", "note", message, examples=(where,)))
     header = _has_header([cells for _, cells in sample], options) if options.header == "auto" else options.header
@@ -89,7 +92,8 @@ def find_table(
 def _count_titles(path: Path, sample: list[Line], options: ReadingOptions) -> int:
     """Rows above a clear header are titles. Above anything else they may be data, so the user is asked."""
     records = [cells for _, cells in sample]
-    top, asked = records[:_TITLE_ROWS], set(options.expected_columns)
+    top = records[:_TITLE_ROWS]
+    asked = set(options.expected_columns)
     named = [names_columns(cells) + sum(cell.strip() in asked for cell in cells) for cells in top]
     if named[0] and (named[0] > 1 or len(top[0]) > 1) and named[0] == max(named):
         return 0

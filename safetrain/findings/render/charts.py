@@ -48,7 +48,8 @@ def curves(series: Mapping[str, Points]) -> str | None:
 
 def histogram(edges: Sequence[int], counts: Sequence[int], limit: int | None) -> str:
     """The limit is a red line, unless it is so far off that the bars would vanish."""
-    chart, tallest = pygal.Histogram(**_USUAL, show_legend=False), max(counts, default=1)
+    chart = pygal.Histogram(**_USUAL, show_legend=False)
+    tallest = max(counts, default=1)
     chart.value_formatter = chart.x_value_formatter = _number
     chart.add("rows", list(zip(counts, edges, edges[1:], strict=False)))
     end = edges[-1]

@@ -81,7 +81,8 @@ class _Copier:
     """deepcopy would also copy whatever else a model holds, such as a data set, and fails on locks and graphs."""
 
     def __init__(self, stand_in: Callable[[Tensor], Tensor], on_cpu: bool) -> None:
-        self._stand_in, self._on_cpu = stand_in, on_cpu
+        self._stand_in = stand_in
+        self._on_cpu = on_cpu
         self._made: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
@@ -92,7 +93,8 @@ class _Copier:
     def _module(self, module: Any) -> Any:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             return _Wrapper(self.copy(module.module))
-        if (inner := uncompiled(module)) is not None:
+        inner = uncompiled(module)
+        if inner is not None:
             return self.copy(inner)
         made = self._made[id(module)] = object.__new__(type(module))
         vars(made).update({name: self.copy(value) for name, value in vars(module).items()})

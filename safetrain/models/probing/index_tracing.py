@@ -43,7 +43,8 @@ class IndexTracer:
         if not results:
             return
         parents = list(_tensors(args[:1] if operation in _KEEPING else [*args, *kwargs.values()]))
-        if not (sources := frozenset[str]().union(*(self.of(parent).sources for parent in parents))):
+        sources = frozenset[str]().union(*(self.of(parent).sources for parent in parents))
+        if not sources:
             return
         keeps = operation in _KEEPING or (operation == "__getitem__" and _shifts_at_most(args[0], args[1], result))
         trace = Trace(sources, keeps and self.of(parents[0]).unchanged)

@@ -33,7 +33,9 @@ class ModelCopy:
         self, model: nn.Module, forward: Forward = call, real: bool = False, autocast: torch.dtype | None = None
     ) -> None:
         self.autocast = autocast
-        self.model, self._forward, self.real = sharing_weights(model) if real else weightless(model), forward, real
+        self.model = sharing_weights(model) if real else weightless(model)
+        self._forward = forward
+        self.real = real
         self.device = next((each.device for each in self.model.parameters() if not each.is_meta), torch.device("cpu"))
         # People's own modules may compute their loss only in training. Noise is still left out.
         library = {id(part) for each in self.model.modules() if _is_stock(each) for part in each.modules()}
@@ -56,7 +58,8 @@ class ModelCopy:
         """With `positions`, the names for a tuple's items, each lookup is traced to the inputs that feed it."""
         batch = self.placed(batch)
         followed = {} if positions is None else tensors_of(batch, positions)
-        watch, output = Watch(self.names, followed, self.real, most_lookups), None
+        watch = Watch(self.names, followed, self.real, most_lookups)
+        output = None
         try:
             with torch.no_grad(), random_state_kept(gpus=self.real), _silence(), watch:
                 output = self.call(batch)

@@ -16,9 +16,11 @@ from safetrain.models.probing.watch import OverrunError
 _HUGE = 1 << 24
 # Limits that no table suggests are looked for just past the trained context and at twice it. Longer rows than
 # _LONGEST_TRY cost too much to try blindly, and models that were made for them have no such limits.
-_USUAL_TRY, _LONGEST_TRY = 1024, 8193
+_USUAL_TRY = 1024
+_LONGEST_TRY = 8193
 
-LENGTH, TARGET_LENGTH = "length", "target length"
+LENGTH = "length"
+TARGET_LENGTH = "target length"
 
 
 class CannotProbeError(Exception):
@@ -27,7 +29,8 @@ class CannotProbeError(Exception):
 
 def find_limits(prober: Prober, inputs: Iterable[str], context_length: int | None) -> Limits:
     """The limits on lengths, and on the values of the named integer inputs."""
-    if error := prober.run(prober.inputs()).error:
+    error = prober.run(prober.inputs()).error
+    if error:
         raise CannotProbeError from error
     names = dict.fromkeys(["input_ids", "labels", *(name for name in inputs if not name.endswith("mask"))])
     if prober.head.targets in ("scores", "span"):
@@ -67,7 +70,8 @@ def growing_setting(prober: Prober, what: str, bound: Bound, needed: int) -> tup
     candidates = [key for key, value in fields.items() if type(value) is int and value in (bound.size, bound.limit)]
     # Likely names first, since each try builds a model. A width of 512 may well sit beside 512 positions.
     for key in sorted(candidates, key=lambda key: not any(word in key for word in ("position", "vocab", "len"))):
-        config, value = copy.deepcopy(prober.config), fields[key] + needed - bound.limit
+        config = copy.deepcopy(prober.config)
+        value = fields[key] + needed - bound.limit
         try:
             setattr(config, key, value)
             grown = Prober.from_config(config, prober.head, prober.construct)
@@ -145,5 +149,6 @@ def largest(runs: Callable[[int], bool], good: int, bad: int, guesses: list[int]
 
 def _runs_padded(prober: Prober, limit: int, pad: int) -> bool:
     inputs = prober.inputs(length=limit + 1)
-    inputs["input_ids"][0, -1], inputs["attention_mask"][0, -1] = pad, 0
+    inputs["input_ids"][0, -1] = pad
+    inputs["attention_mask"][0, -1] = 0
     return prober.run(inputs).error is None

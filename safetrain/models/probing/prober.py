@@ -30,7 +30,9 @@ class Prober:
         self.run = self.copy.run
         # What a user's model class needs besides token ids, for one row.
         self.extra_inputs: dict[str, Tensor] = {}
-        self.head, self.construct, self.config = head, construct, config_of(self.copy.model)
+        self.head = head
+        self.construct = construct
+        self.config = config_of(self.copy.model)
         self.fixed = frozenset(name for name, each in model.named_parameters() if not each.requires_grad)
         if head.reads_text:
             self.copy.shorten(lambda: self.run(self.inputs(), positions=()))
@@ -67,7 +69,8 @@ class Prober:
     def _tokens(self, length: int) -> Tensor:
         # Padding takes no position in some models, and some heads look for the end token.
         text = self.config.get_text_config(decoder=True) if not self.config.is_encoder_decoder else self.config
-        ends, pad = as_ids(getattr(text, "eos_token_id", None)), getattr(text, "pad_token_id", None)
+        ends = as_ids(getattr(text, "eos_token_id", None))
+        pad = getattr(text, "pad_token_id", None)
         tokens = torch.full((1, length), next(i for i in range(len(ends) + 2) if i != pad and i not in ends))
         if self.config.is_encoder_decoder and ends and ends[0] != pad and ends[0] < getattr(text, "vocab_size", 0):
             tokens[0, -1] = ends[0]
@@ -82,7 +85,8 @@ def config_of(model: nn.Module) -> HfConfig:
 
 def _call_with_ids(model: Any, inputs: Mapping[str, Tensor]) -> Any:
     """Token ids go first, whatever the model calls them."""
-    names, inputs = argument_names(model), dict(inputs)
+    names = argument_names(model)
+    inputs = dict(inputs)
     if "input_ids" in inputs and names and "input_ids" not in names:
         inputs[names[0]] = inputs.pop("input_ids")
     if "labels" in inputs and "labels" not in names and "decoder_input_ids" in names:

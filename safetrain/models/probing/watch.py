@@ -79,14 +79,18 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.lookups: list[Lookup] = []
         self.losses: list[Loss] = []
-        self._names, self._tracer, self._computes, self._most = names, IndexTracer(inputs), computes, most_lookups
+        self._names = names
+        self._tracer = IndexTracer(inputs)
+        self._computes = computes
+        self._most = most_lookups
         # The last layer of each width, which is the head of a loss over that many classes.
         self._heads: dict[int, str | None] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, operation = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        operation = getattr(func, "__name__", "")
 
         def argument(position: int, name: str, default: Any = None) -> Any:
             return args[position] if position < len(args) else kwargs.get(name, default)
@@ -97,7 +101,8 @@ class Watch(TorchFunctionMode):
             weight = argument(1, "weight")
             self._heads[weight.shape[0]] = self._names.get(id(weight))
         if operation in _LOSSES:
-            targets, reduces = argument(1, "target"), kwargs.get("reduction") != "none"
+            targets = argument(1, "target")
+            reduces = kwargs.get("reduction") != "none"
             sources = self._tracer.of(targets).sources
             self.losses.append(Loss(operation, targets, sources, reduces, kwargs.get("ignore_index", -100)))
         shape = None if self._computes else _shape_of_arithmetic(func, argument)
@@ -109,7 +114,9 @@ class Watch(TorchFunctionMode):
         return result
 
     def _look(self, indexing: Indexing, operation: str) -> None:
-        indices, size, in_loss = indexing.indices, indexing.size, "loss" in operation or operation in CLASS_LOSSES
+        indices = indexing.indices
+        size = indexing.size
+        in_loss = "loss" in operation or operation in CLASS_LOSSES
         trace = self._tracer.of(indices)
         table = self._heads.get(size) if in_loss else self._names.get(id(indexing.table))
         fixed = table is not None or operation == "one_hot"
@@ -130,12 +137,14 @@ def _shape_of_arithmetic(func: Callable[..., Any], argument: Argument) -> Sequen
         indices = argument(0, "input")
         return None if indices.is_floating_point() else (*indices.shape, argument(1, "weight").shape[1])
     if func is F.cross_entropy:
-        scores, targets = argument(0, "input"), argument(1, "target")
+        scores = argument(0, "input")
+        targets = argument(1, "target")
         if targets.dtype != torch.int64 or targets.shape != (*scores.shape[:1], *scores.shape[2:]):
             return None
         return targets.shape if argument(6, "reduction") == "none" else ()
     if func is F.linear:
-        inputs, weight = argument(0, "input"), argument(1, "weight")
+        inputs = argument(0, "input")
+        weight = argument(1, "weight")
         return (*inputs.shape[:-1], weight.shape[0]) if inputs.shape[-1] == weight.shape[-1] else None
     if "grouped_mm" in getattr(func, "__name__", "") and argument(0, "input").dim() == 2:  # Routed experts.
         return (len(argument(0, "input")), argument(1, "mat2").shape[-1])
@@ -144,7 +153,9 @@ def _shape_of_arithmetic(func: Callable[..., Any], argument: Argument) -> Sequen
     if func in _PRODUCTS:
         return _product(argument(0, "input"), argument(1, "other"))
     if func is F.scaled_dot_product_attention:
-        query, key, mask = argument(0, "query"), argument(1, "key"), argument(3, "attn_mask")
+        query = argument(0, "query")
+        key = argument(1, "key")
+        mask = argument(3, "attn_mask")
         if mask is not None:
             torch.broadcast_shapes(mask.shape, (*query.shape[:-1], key.shape[-2]))
         return (*query.shape[:-1], argument(2, "value").shape[-1])

@@ -72,8 +72,10 @@ class BaseTask(ABC):
 
     def __init__(self, config: Config, spec: ModelSpec, source: Source, purpose: Purpose = "train") -> None:
         """`source` is the first split. Its columns are recorded in `self.config`, and other splits must match."""
-        self.spec, self.tokenised = spec, is_tokenised(source) and config.data.text is None
-        self.purpose, self.labelled = purpose, purpose != "predict"
+        self.spec = spec
+        self.tokenised = is_tokenised(source) and config.data.text is None
+        self.purpose = purpose
+        self.labelled = purpose != "predict"
         self.input_names = spec.input_names(self.head)
         self.budget = Budget()
         self.labels: list[str] | None = None
@@ -94,7 +96,8 @@ class BaseTask(ABC):
             return input_roles(source, [name for name in self.input_names if name != "labels"])
         roles = {"text": Role(text_columns(source, data.text), "text")}
         for name in ("text_pair", "target")[: 1 + self.labelled]:
-            if column := getattr(data, name):
+            column = getattr(data, name)
+            if column:
                 roles[name] = Role((find_column(source, f"data.{name}", column),), "text")
         return roles
 
@@ -123,7 +126,8 @@ class BaseTask(ABC):
         """Rows with the model's input columns, and violations in those. Tokenised rows are never cut or repaired."""
         if self.tokenised:
             return rows, []
-        data, tokenizer = self.config.data, self.spec.require_tokenizer()
+        data = self.config.data
+        tokenizer = self.spec.require_tokenizer()
         encoding = TextEncoding(
             self.budget.source,
             cut_left=data.overlong == "truncate_left",

@@ -40,7 +40,8 @@ def choose_task(config: Config, spec: ModelSpec, source: Source, purpose: Purpos
     if not spec.supports(kind.head):
         fix = "choose a model that has one" + (f"; this one does {listed(able, 10)}" if able else "")
         raise refusal("task-mismatch", f"a {spec.config.model_type} model has no head for {name}", fix)
-    if foreign := sorted(given - kind.own_settings):
+    foreign = sorted(given - kind.own_settings)
+    if foreign:
         other = next(each for each in [*able, *TASKS] if foreign[0] in TASKS[each].own_settings)
         raise usage_error(f"data.{foreign[0]} means nothing to {name}", f"remove it, or set task={other}")
     if config.train.class_weights != "none" and not issubclass(kind, Classification):

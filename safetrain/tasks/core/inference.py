@@ -39,7 +39,8 @@ def infer_task(data: DataConfig, spec: ModelSpec, source: Source, possible: list
         only_files = not any(is_prose(source, column) for column in source.columns) or "files" in source.form
         if media_columns(source, medium) and (only_files or f"{medium}_classification" in possible):
             return f"{medium}_classification"
-    if task := _by_structure(data, source, generative):
+    task = _by_structure(data, source, generative)
+    if task:
         return task
     if data.label is None and data.labels is None and generative != "masked_lm":
         labels = [name for name in named_labels(source) if name.lower() != "target"]
@@ -48,7 +49,8 @@ def infer_task(data: DataConfig, spec: ModelSpec, source: Source, possible: list
             return generative
     if "classification" not in possible:
         return generative
-    if columns := _label_columns(data, source):
+    columns = _label_columns(data, source)
+    if columns:
         return _of_labels(data, source, columns)
     if len(source.columns) == 1:
         return generative
@@ -105,7 +107,8 @@ def _of_labels(data: DataConfig, source: Source, columns: list[str]) -> str:
 def _of_tokenised(data: DataConfig, source: Source, generative: str, possible: list[str]) -> str:
     if "start_positions" in source.columns:
         return "question_answering"
-    if not (columns := _label_columns(data, source) if data.label else named_labels(source)):
+    columns = _label_columns(data, source) if data.label else named_labels(source)
+    if not columns:
         return generative
     if not holds_lists(source, columns[0]):
         return _of_labels(data, source, columns)

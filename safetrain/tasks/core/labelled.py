@@ -32,11 +32,13 @@ class Labelled(BaseTask):
         pair = find_column(source, "data.text_pair", data.text_pair) if data.text_pair else None
         text: tuple[str, ...]
         if data.text is None and pair is None and (named := named_pair(source.columns, TEXT_PAIRS)):
-            text, pair = named[:1], named[1]
+            text = named[:1]
+            pair = named[1]
         else:
             text = text_columns(source, data.text, (*label, pair or ""))
         chosen = self.label_columns(source, (*text, pair or "")) if self.labelled else ()
-        if both := {*text, pair} & set(chosen):
+        both = {*text, pair} & set(chosen)
+        if both:
             raise usage_error(f"the column {both.pop()} is both the text and the label", "set data.text and data.label")
         return {"data.text": as_setting(text), "data.text_pair": pair, "data.label": as_setting(chosen) or None}
 
@@ -48,10 +50,13 @@ class Labelled(BaseTask):
         return super().roles(source) | label
 
     def unlabelled(self, rows: Rows) -> list[Violation]:
-        if (value := self.config.data.unlabelled) is None or not self.labelled:
+        value = self.config.data.unlabelled
+        if value is None or not self.labelled:
             return []
-        why, column = override("data.unlabelled", value), rows.user_column("label")
-        one, many = "unlabelled row is left out", "unlabelled rows are left out"
+        why = override("data.unlabelled", value)
+        column = rows.user_column("label")
+        one = "unlabelled row is left out"
+        many = "unlabelled rows are left out"
         cause = Cause("rows-skipped", one, many, why, severity="note")
         return violations_at(
             cause, rows, has_label(rows, [value]), lambda i: rows.example(i, column, value), drops=True

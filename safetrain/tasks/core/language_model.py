@@ -63,7 +63,8 @@ def blank_texts(rows: Rows) -> list[Violation]:
 def source_and_target(source: Source, text: Any, target: str | None) -> tuple[tuple[str, ...], str]:
     """The columns to read and to write, of which the user may have named either."""
     if text is None and target is None:
-        if not (pair := named_pair(source.columns, SOURCES_AND_TARGETS)):
+        pair = named_pair(source.columns, SOURCES_AND_TARGETS)
+        if not pair:
             raise _unclear(source)
         return pair[:1], pair[1]
     target = find_column(source, "data.target", target) if target else None

@@ -30,7 +30,8 @@ from safetrain.tasks.classification import Classification
 from safetrain.tasks.core.batch import Encoded, stack
 
 # An image's pixels or an audio clip's samples, and why a file cannot be used.
-SIZE, _PROBLEM = "size", "media_problem"
+SIZE = "size"
+_PROBLEM = "media_problem"
 _UNREADABLE = Cause("unreadable-media", "file cannot be read", "files cannot be read", advice="replace the files")
 _NO_LABEL = Cause(
     "malformed-row",
@@ -61,12 +62,16 @@ class MediaClassification(Classification):
     processor_class: ClassVar[str]
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data, (module, extra) = self.config.data, self.reader
+        data = self.config.data
+        module, extra = self.reader
         if importlib.util.find_spec(module) is None:
             fix = f"install safetrain with its {extra} extra, as in pip install '.[{extra}]'"
             raise usage_error(f"{self.name} needs {module}, which is not installed", fix)
-        self.tokenised, self.spec.tokenizer, self.spec.processor = False, None, self._load_processor()
-        if (given := data.media or one_column("data.text", data.text)) is not None:
+        self.spec.processor = self._load_processor()
+        self.spec.tokenizer = None
+        self.tokenised = False
+        given = data.media or one_column("data.text", data.text)
+        if given is not None:
             found = [
                 f"{given}.bytes" if f"{given}.bytes" in source.columns else find_column(source, "data.media", given)
             ]
@@ -87,7 +92,8 @@ class MediaClassification(Classification):
 
     def _load_processor(self) -> Any:
         settings = self.spec.settings
-        name, base = location(settings.name), adapter_base(settings)
+        name = location(settings.name)
+        base = adapter_base(settings)
         name = base[0] if base and not (Path(name) / "preprocessor_config.json").exists() else name
         with fetching(f"the {self.medium} processor of {settings.name}", "model"):
             return getattr(transformers, self.processor_class).from_pretrained(name, **hub_arguments(settings))
@@ -105,7 +111,8 @@ class MediaClassification(Classification):
         return roles
 
     def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
-        if not self.labelled or (pattern := self.config.data.label_pattern) is None:
+        pattern = self.config.data.label_pattern
+        if not self.labelled or pattern is None:
             return super().sift(rows, cache)
 
         def labels(batch: pa.RecordBatch) -> pa.Array:
@@ -183,10 +190,13 @@ def _file(rows: Rows, part: int, cell: str | bytes) -> File:
 
 
 def _stamp(file: File) -> object:
+    if isinstance(file, io.BytesIO):
+        return None
     try:
-        return None if isinstance(file, io.BytesIO) else (file, (stat := Path(file).stat()).st_size, stat.st_mtime_ns)
+        stat = Path(file).stat()
     except (OSError, ValueError):
         return file
+    return file, stat.st_size, stat.st_mtime_ns
 
 
 def _name(rows: Rows, index: int) -> str:

@@ -33,7 +33,8 @@ class Answers:
         texts = [str(text) for text in texts]
         if not texts or not texts[0].strip():
             return cls([])
-        text, given = texts[0], starts[0] if starts else None
+        text = texts[0]
+        given = starts[0] if starts else None
         found = f"it stands at {context.find(text)}" if text in context else "it is not in the context"
         if given in (None, ""):
             if text not in context:
@@ -69,7 +70,8 @@ def _texts_and_starts(cells: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def match(guess: str, accepted: list[str]) -> tuple[float, float]:
     """Exact match and word F1 against the closest answer, as SQuAD defines them."""
-    words, answers = _words(guess), [each for each in map(_words, accepted) if each] or [[]]
+    words = _words(guess)
+    answers = [each for each in map(_words, accepted) if each] or [[]]
     return float(words in answers), max(_f1(words, answer) for answer in answers)
 
 

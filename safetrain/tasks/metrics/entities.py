@@ -8,14 +8,16 @@ Entity = tuple[str, int, int]
 
 def entities(tags: Sequence[str]) -> Iterator[Entity]:
     """For IOB, BIO, BIOES and BILOU tags. A tag with no such prefix, like a part of speech, is an entity by itself."""
-    kind, start = None, 0
+    kind = None
+    start = 0
     for position, tag in enumerate([*tags, "O"]):
         prefix, name = (tag[0], tag[2:]) if tag[1:2] == "-" and tag[0] in "BIESLU" else ("S", tag)
         if kind is not None and (name != kind or prefix in "BSU"):
             yield kind, start, position
             kind = None
         if kind is None and tag != "O":
-            kind, start = name, position
+            kind = name
+            start = position
         if kind is not None and prefix in "ESLU":
             yield kind, start, position + 1
             kind = None
@@ -25,8 +27,11 @@ def entity_scores(sentences: Iterable[tuple[Sequence[str], Sequence[str]]]) -> d
     """Over pairs of true and predicted tags. An entity counts only if its type and both of its ends are right."""
     right = true = predicted = right_words = words = 0
     for true_tags, predicted_tags in sentences:
-        wanted, found = set(entities(true_tags)), set(entities(predicted_tags))
-        right, true, predicted = right + len(wanted & found), true + len(wanted), predicted + len(found)
+        wanted = set(entities(true_tags))
+        found = set(entities(predicted_tags))
+        right = right + len(wanted & found)
+        true = true + len(wanted)
+        predicted = predicted + len(found)
         right_words += sum(a == b for a, b in zip(true_tags, predicted_tags, strict=True))
         words += len(true_tags)
     return {

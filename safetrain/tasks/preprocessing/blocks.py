@@ -65,7 +65,8 @@ class Blocks:
 
         for chunk in texts.chunks():
             for text in chunk.to_pylist():
-                ids, start = text.pop("ids"), 0
+                ids = text.pop("ids")
+                start = 0
                 while start < len(ids):
                     if not blocks or len(blocks[-1]) == room:
                         blocks.append([])

@@ -19,7 +19,8 @@ class Budget:
 def find_budget(data: DataConfig, limits: Limits, has_targets: bool) -> tuple[Budget, list[Finding]]:
     """A setting beyond the limit is an error; the budget then keeps to the limit, so that checking can go on."""
     findings = too_long("data.max_length", data.max_length, limits.length, limits)
-    source, target = _length(data.max_length, limits.length, limits), None
+    source = _length(data.max_length, limits.length, limits)
+    target = None
     if has_targets:
         findings += too_long("data.max_target_length", data.max_target_length, limits.target_length, limits)
         target = _length(data.max_target_length, limits.target_length, limits)
@@ -36,7 +37,8 @@ def too_long(key: str, asked: int | Literal["auto"], bound: Bound | None, limits
 def explain_length(bound: Bound, limits: Limits) -> str:
     if bound.table is None or bound.size is None:
         return f"the model runs on {bound.limit} tokens and fails on {bound.limit + 1}"
-    table, first = f"{bound.table} has {bound.size} rows", bound.size - bound.limit
+    table = f"{bound.table} has {bound.size} rows"
+    first = bound.size - bound.limit
     if not first:
         return table
     follows_pad = limits.pad_token_id == first - 1 and not limits.padding_takes_positions

@@ -14,7 +14,8 @@ from safetrain.tasks.preprocessing.messages import BadChatError, Chat, ChatColum
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, id_lists, origins, special_tokens
 
 # Why a row cannot be used; and whether its chat had to be rewritten for the template.
-PROBLEM, REWRITTEN = "chat_problem", "rewritten"
+PROBLEM = "chat_problem"
+REWRITTEN = "rewritten"
 
 
 @dataclass(frozen=True)
@@ -99,15 +100,19 @@ class CausalEncoding:
                 continue
             # Each row begins with the last token of the one before, so that every token is a target once.
             for first in range(0, max(len(ids) - 1, 1), max(self.max_length - 1, 1)):
-                yield _Row(parent, part := ids[first : first + self.max_length], [True] * len(part))
+                part = ids[first : first + self.max_length]
+                yield _Row(parent, part, [True] * len(part))
 
     def _completions(self, chunk: pa.RecordBatch) -> Iterator[_Row]:
-        start, prompts, targets = special_tokens(self.tokenizer)[0], self._prompts(chunk), chunk["target"].to_pylist()
+        start = special_tokens(self.tokenizer)[0]
+        prompts = self._prompts(chunk)
+        targets = chunk["target"].to_pylist()
         joined = self._ids([prompt + target for prompt, target in zip(prompts, targets, strict=True)])
         for parent, (prompt, whole) in enumerate(zip(self._ids(prompts), joined, strict=True)):
             if whole[: len(prompt)] != prompt:  # A token spans the seam. Generation will start from the prompt's own.
                 whole = prompt + self._ids([targets[parent]])[0]
-            ids, given = self._framed(whole, start, ends=True), len(self._framed(prompt, start, ends=False))
+            ids = self._framed(whole, start, ends=True)
+            given = len(self._framed(prompt, start, ends=False))
             yield _Row(parent, ids, [at >= given for at in range(len(ids))])
 
     def _chat(self, parent: int, cell: str, template: ChatTemplate) -> _Row:
@@ -117,7 +122,8 @@ class CausalEncoding:
             if self.labelled:
                 ids, trained = template.encode(chat, chat.answers(only_last=self.train_on == "last"))
             else:
-                ids, trained = self._ids([template.render(chat.unanswered(), prompts=True)])[0], []
+                ids = self._ids([template.render(chat.unanswered(), prompts=True)])[0]
+                trained = []
         except BadChatError as error:
             return _Row(parent, [0], [False], str(error))
         return _Row(parent, ids, trained, rewritten=chat != read)

@@ -21,13 +21,16 @@ _PLAIN = (
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ '### Assistant:\\n' if add_generation_prompt }}"
 )
-_USER, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
-_PROBE, _CALL_ID = "probe_name", "abcdefghi"
+_USER = {"role": "user", "content": "a"}
+_ANSWER = {"role": "assistant", "content": "b"}
+_PROBE = "probe_name"
+_CALL_ID = "abcdefghi"
 
 
 def settle_template(tokenizer: Tokenizer, model: ModelConfig, needed: bool) -> list[Finding]:
     """Afterwards the tokenizer has the template that training uses, and the export saves it."""
-    if (given := model.chat_template) is not None:
+    given = model.chat_template
+    if given is not None:
         if exists(given) and Path(given).expanduser().is_file():
             tokenizer.chat_template = Path(given).expanduser().read_text(encoding="utf-8-sig")
         elif "{{" in given:
@@ -110,7 +113,8 @@ class ChatTemplate:
         """The chat's ids, and which of them are the given turns' answers, with the token that ends each."""
         text = self.render(chat)
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        ids = encoded["input_ids"]
+        offsets = encoded["offset_mapping"]
         trained = [False] * len(ids)
         for turn in turns:
             start, end = self._span(chat, turn, text)
@@ -119,7 +123,9 @@ class ChatTemplate:
                 raise BadChatError("has an answer that the chat template leaves out")
             stop = own[-1]
             if self.end_of_turn is None and turn == len(chat.messages) - 1 and self._tokenizer.eos_token_id is not None:
-                ids, trained, stop = [*ids, self._tokenizer.eos_token_id], [*trained, False], len(ids)
+                stop = len(ids)
+                ids = [*ids, self._tokenizer.eos_token_id]
+                trained = [*trained, False]
             elif self.end_of_turn is not None and ids[stop] not in self._specials:
                 stop = next((at for at in range(stop, len(ids)) if ids[at] in self._specials), stop)
             trained[own[0] : stop + 1] = [True] * (stop + 1 - own[0])

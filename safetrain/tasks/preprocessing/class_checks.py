@@ -37,10 +37,12 @@ def stray_labels(rows: Rows, classes: Classes) -> list[Violation]:
     for label, class_id in classes.ids[rows.split].items():
         if not classes.is_valid(class_id):
             causes[_cause(label, class_id, classes)].append(label)
-    column, width = rows.user_column("label"), len(classes.names)
+    column = rows.user_column("label")
+    width = len(classes.names)
 
     def explain(index: int) -> Example:
-        cell, valid = rows.record(index, ["label"])["label"], classes.valid_ids(rows.split)
+        cell = rows.record(index, ["label"])["label"]
+        valid = classes.valid_ids(rows.split)
         label = next(each for each in cell if each not in valid) if isinstance(cell, list) else cell
         if classes.labels_are_ids:
             detail = f"{column} is {label}; the {width} classes have ids from 0 to {width - 1}"
@@ -71,7 +73,8 @@ def _cause(label: str, class_id: int | None, classes: Classes) -> Cause:
 
 def suspicious_classes(splits: Mapping[str, Rows], classes: Classes, declared: bool) -> list[Finding]:
     train = splits["train"]
-    column, trained = train.user_column("label"), classes.sizes("train")
+    column = train.user_column("label")
+    trained = classes.sizes("train")
     decimals = sum(_DECIMAL.fullmatch(name) is not None for name in trained)
     if not declared and len(trained) > _MANY_CLASSES and decimals > len(trained) / 2:
         message = f"the column {column} holds measurements or lists, and not classes: {listed(map(repr, trained), 3)}"
@@ -107,7 +110,8 @@ def _untrained(splits: Mapping[str, Rows], classes: Classes) -> list[Finding]:
     trained = classes.sizes("train")
     for split in classes.counts:
         scored = classes.sizes(split)
-        if new := [name for name in scored if name not in trained]:
+        new = [name for name in scored if name not in trained]
+        if new:
             message = (
                 f"the {split} split has {counted(len(new), 'class', 'classes')} that no training row has: {listed(new)}"
             )

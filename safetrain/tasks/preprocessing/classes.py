@@ -40,7 +40,8 @@ class Classes:
         """How many rows each class has."""
         sizes: Counter[str] = Counter()
         for label, count in self.counts[split].items():
-            if (class_id := self.ids[split][label]) is not None and 0 <= class_id < len(self.names):
+            class_id = self.ids[split][label]
+            if class_id is not None and 0 <= class_id < len(self.names):
                 sizes[self.names[class_id]] += count
         return sizes
 
@@ -49,7 +50,8 @@ def find_classes(
     splits: Mapping[str, Rows], given: list[str] | str | None, spec: ModelSpec, head: Head, tokenised: bool
 ) -> Classes:
     """Labels in a file are names, whatever they look like. They are ids in tokenised rows, or beside declared names."""
-    first, known = next(iter(splits.values())), spec.class_names if spec.has_head(head) else None
+    first = next(iter(splits.values()))
+    known = spec.class_names if spec.has_head(head) else None
     counts = {split: _count(rows) for split, rows in splits.items()}
     named = {split: {label: _name(splits[split], label) for label in counts[split]} for split in splits}
     totals: Counter[str] = Counter()
@@ -101,7 +103,8 @@ def declared_names(given: list[str] | str | None, spec: ModelSpec) -> list[str] 
     if given is None:
         return spec.class_names if "id2label" in spec.settings.config else None
     names = given if isinstance(given, list) else _read_names(given)
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
         raise usage_error(f"data.labels names {repeated[0]} twice", "list each class once")
     return names
 

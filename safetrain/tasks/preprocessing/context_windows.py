@@ -12,7 +12,9 @@ from safetrain.tasks.metrics.answers import Answers
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, id_lists, origins, require_room
 
 # For each token, where it starts and ends in the context; OUTSIDE for the question and the special tokens.
-CHARACTER_STARTS, CHARACTER_ENDS, OUTSIDE = "character_starts", "character_ends", -1
+CHARACTER_STARTS = "character_starts"
+CHARACTER_ENDS = "character_ends"
+OUTSIDE = -1
 # Set on a question's first row if no window holds the whole answer. That row's FULL_LENGTH is the question's.
 ANSWER_LOST = "answer_lost"
 
@@ -38,13 +40,15 @@ class ContextWindows:
         require_room(self.longest_question, tokenizer, pair=True)
         if self.max_length and self.stride >= self.max_length:
             raise usage_error(f"data.stride={self.stride} leaves a window no room", "lower data.stride")
-        questions, contexts = [text.strip() for text in chunk["text"].to_pylist()], chunk["text_pair"].to_pylist()
+        questions = [text.strip() for text in chunk["text"].to_pylist()]
+        contexts = chunk["text_pair"].to_pylist()
         cells = chunk["label"].to_pylist() if "label" in chunk.schema.names else None
         encoded = tokenizer(questions, contexts, return_offsets_mapping=True, verbose=False)
         names = [name for name in ("input_ids", "token_type_ids") if name in encoded][: 1 + self.takes_segments]
         made: dict[str, list[Any]] = defaultdict(list)
         for parent, context in enumerate(contexts):
-            sides, offsets = encoded.sequence_ids(parent), encoded["offset_mapping"][parent]
+            sides = encoded.sequence_ids(parent)
+            offsets = encoded["offset_mapping"][parent]
             span = _span(Answers.read(cells[parent], context), sides, offsets) if cells else None
             windows = self._windows(sides)
             holds = [span is not None and span[0] in kept and span[1] in kept for kept in windows]
@@ -78,6 +82,7 @@ def _span(answers: Answers, sides: list[int | None], offsets: list[tuple[int, in
     if not answers.texts:
         return None
     text = answers.texts[0]
-    start, end = answers.start + len(text) - len(text.lstrip()), answers.start + len(text.rstrip())
+    start = answers.start + len(text) - len(text.lstrip())
+    end = answers.start + len(text.rstrip())
     inside = [at for at, (first, last) in enumerate(offsets) if sides[at] == 1 and last > start and first < end]
     return (inside[0], inside[-1]) if inside else (OUTSIDE, OUTSIDE)

@@ -46,7 +46,8 @@ def set_languages(spec: ModelSpec, data: DataConfig) -> tuple[int | None, list[F
             guess = next((each for each in known if code and each.startswith(code)), None) or nearest(code or "", known)
             message = f"this tokenizer needs {key}" if code is None else f"this tokenizer has no language {code}"
             raise refusal(_CODE, message, override(key, guess) if guess else f"set {key} to one of {listed(known, 12)}")
-    tokenizer.src_lang, tokenizer.tgt_lang = data.source_lang, data.target_lang
+    tokenizer.src_lang = data.source_lang
+    tokenizer.tgt_lang = data.target_lang
     first = tokenizer(text_target="")["input_ids"][0]
     return (None if first == tokenizer.eos_token_id else first), []
 

@@ -45,7 +45,8 @@ class Chat:
 
     @classmethod
     def read(cls, cells: Mapping[str, Any], columns: ChatColumns) -> "Chat":
-        text, target = columns.text, columns.target
+        text = columns.text
+        target = columns.target
         side = {normalised(name): cell for name, cell in cells.items() if name not in (*text, target) and cell}
         messages = [_message({"role": "system", "content": side["system"]})] if "system" in side else []
         for pair in _as_list(side.get("history", []), "history"):
@@ -75,7 +76,8 @@ class Chat:
 
 
 def _as_list(cell: Any, name: str) -> list[Any]:
-    if not isinstance(value := unquoted(cell), list):
+    value = unquoted(cell)
+    if not isinstance(value, list):
         raise BadChatError(f"has {shorten(repr(cell), 40)} in {name}, which is not a list")
     return value
 
@@ -89,10 +91,12 @@ def _message(given: Any) -> Message:
         raise BadChatError(
             f"has a message from {shorten(speaker)!r}, and the roles are system, user, assistant and tool"
         )
-    content, calls = given.get("content", given.get("value")), _as_list(given.get("tool_calls", []), "tool_calls")
+    content = given.get("content", given.get("value"))
+    calls = _as_list(given.get("tool_calls", []), "tool_calls")
     if speaker == "function_call" or "function_call" in given:
         call = unquoted(given.get("function_call", content))
-        content, calls = content if "function_call" in given else "", call if isinstance(call, list) else [call]
+        content = content if "function_call" in given else ""
+        calls = call if isinstance(call, list) else [call]
     if _ROLES[speaker] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
     message = {**{name: given[name] for name in given if name not in _READ}, "role": _ROLES[speaker]}

@@ -17,7 +17,8 @@ from safetrain.findings import usage_error
 from safetrain.models.hub import Tokenizer
 
 # Columns that hold a side's length before any cut.
-FULL_LENGTH, FULL_TARGET_LENGTH = "full_length", "full_target_length"
+FULL_LENGTH = "full_length"
+FULL_TARGET_LENGTH = "full_target_length"
 
 _CARRIED = (*ORIGIN, "label", "target")
 # A tokenizer class may do more than its backend does.
@@ -46,7 +47,8 @@ def _encoded(tokenizer: Tokenizer, sides: list[list[str]], with_segments: bool) 
     """Most of a tokenizer's call goes to offsets and Python objects that nobody here reads."""
     # This call also leaves the backend set up: no truncation, no padding, and the source's language.
     first = tokenizer(*(side[:_ROWS_COMPARED] for side in sides), return_attention_mask=False, verbose=False)
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None:
         encodings = backend.encode_batch_fast(sides[0] if len(sides) == 1 else list(zip(*sides, strict=True)))
         whole = {"input_ids": [each.ids for each in encodings]}
         if with_segments and "token_type_ids" in first:
@@ -59,7 +61,8 @@ def _encoded(tokenizer: Tokenizer, sides: list[list[str]], with_segments: bool) 
 def special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after a text."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
-    ids, special = encoded["input_ids"], encoded["special_tokens_mask"]
+    ids = encoded["input_ids"]
+    special = encoded["special_tokens_mask"]
     inner = [position for position, flag in enumerate(special) if not flag] or [1, 0]
     return ids[: inner[0]], ids[inner[-1] + 1 :]
 
@@ -133,7 +136,8 @@ def overlong_rows(rows: Rows, column: str, budget: int | None, policy: str, side
     if budget is None or column not in rows.columns:
         return []
     key = "data.max_length" if column == FULL_LENGTH else "data.max_target_length"
-    one, many = f"row has a {side} of more than {budget} tokens", f"rows have a {side} of more than {budget} tokens"
+    one = f"row has a {side} of more than {budget} tokens"
+    many = f"rows have a {side} of more than {budget} tokens"
     why = f"{key} is {budget}"
     if policy == "stop":
         cause = Cause("sequence-too-long", one, many, why, setting="data.overlong=truncate", advice="shorten the rows")
@@ -141,7 +145,8 @@ def overlong_rows(rows: Rows, column: str, budget: int | None, policy: str, side
         fate = "left out" if policy == "skip" else "cut"
         advice = "nothing, if that loses little; data.overlong chooses between truncate, truncate_left, skip and stop"
         cause = Cause("rows-truncated", f"{one} and is {fate}", f"{many} and are {fate}", why, "", advice, "warning")
-    lengths, name = rows.measure(column, lambda array: array), rows.user_column(side)
+    lengths = rows.measure(column, lambda array: array)
+    name = rows.user_column(side)
 
     return violations_at(
         cause,

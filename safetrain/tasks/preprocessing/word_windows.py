@@ -15,7 +15,8 @@ from safetrain.tasks.core.batch import IGNORED
 from safetrain.tasks.preprocessing.tokenise import id_lists, origins, require_room
 
 # For each word of a row, the position of its first token; NO_TOKEN for a word that the tokenizer drops.
-WORD_STARTS, NO_TOKEN = "word_starts", -1
+WORD_STARTS = "word_starts"
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class WordWindows:
         encoded = tokenizer([" ".join(words) for words in sentences], return_offsets_mapping=True, verbose=False)
         made: dict[str, list[Any]] = defaultdict(list)
         for parent, words in enumerate(sentences):
-            ids, sides = encoded["input_ids"][parent], encoded.sequence_ids(parent)
+            ids = encoded["input_ids"][parent]
+            sides = encoded.sequence_ids(parent)
             inner = [position for position, side in enumerate(sides) if side is not None]
             before, after = (ids[: inner[0]], ids[inner[-1] + 1 :]) if inner else (ids, [])
             firsts = _first_tokens(words, [encoded["offset_mapping"][parent][position] for position in inner])
@@ -77,5 +79,6 @@ def _windows(firsts: list[int], tokens: int, room: int) -> Iterator[tuple[slice,
             break
         end, next_word = breaks[nth]
         yield slice(word, next_word), start, min(end, start + room)
-        start, word = end, next_word
+        start = end
+        word = next_word
     yield slice(word, None), start, min(tokens, start + room)

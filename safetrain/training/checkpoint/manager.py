@@ -57,13 +57,16 @@ class CheckpointManager:
         return self.size / _ASSUMED_BYTES_A_SECOND if has_unsaved_steps else 0
 
     def is_due(self, step: int) -> bool:
-        if (every := self.job.config.checkpoint.every) != "auto":
+        every = self.job.config.checkpoint.every
+        if every != "auto":
             return step % every == 0
         return time.monotonic() - self._clock > max(_AUTO_SECONDS, (self._took or 0) / _MOST_OF_A_RUN)
 
     def save(self, strategy: Strategy, step: int, best: Best) -> None:
         """Every rank calls it. Under a sharded strategy each writes a share of the tensors."""
-        group, config, started = self.job.group, self.job.config, time.monotonic()
+        group = self.job.group
+        config = self.job.config
+        started = time.monotonic()
         if not config.checkpoint.keep or step in (0, self.step):
             return
         group.activity.enter("the checkpoint")
@@ -80,14 +83,20 @@ class CheckpointManager:
             if group.world.is_main:
                 shutil.rmtree(staged, ignore_errors=True)
         group.exchange("saved")
-        self.step, self._took, self._clock = step, time.monotonic() - started, time.monotonic()
+        self.step = step
+        self._took = time.monotonic() - started
+        self._clock = time.monotonic()
 
     def _write(self, strategy: Strategy, staged: Path, step: int, best: Best) -> store.Listing:
-        job, world = self.job, self.job.group.world
+        job = self.job
+        world = self.job.group.world
         shared = strategy.shards_state and "storage-not-shared" not in job.config.checks.allow
-        writer, loads, spoilt = store.Writer(staged, world.rank), [0] * (world.size if shared else 1), []
+        writer = store.Writer(staged, world.rank)
+        loads = [0] * (world.size if shared else 1)
+        spoilt = []
         for name, tensor in whole_tensors(strategy):
-            loads[owner := loads.index(min(loads))] += tensor.nbytes
+            owner = loads.index(min(loads))
+            loads[owner] += tensor.nbytes
             if owner == world.rank:
                 spoilt += [name] if is_spoilt(name, tensor, strategy) else []
                 writer.add(name, tensor)
@@ -98,7 +107,8 @@ class CheckpointManager:
         if world.is_main:
             writer.file(store.STATE, json.dumps(self._state(strategy, step, best), indent=1).encode())
         parts = job.group.exchange([writer.listing, spoilt])
-        if names := [name for _, own in parts for name in own]:
+        names = [name for _, own in parts for name in own]
+        if names:
             message = f"{names[0]} is not finite after step {step}, so nothing was saved"
             raise refusal("non-finite-step", message, "lower train.lr")
         return {name: entry for listing, _ in parts for name, entry in listing.items()}

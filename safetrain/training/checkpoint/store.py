@@ -15,7 +15,8 @@ from safetrain.findings import refusal
 from safetrain.training.checkpoint import durable
 
 FORMAT = 1
-MANIFEST, STATE = "manifest.json", "state.json"
+MANIFEST = "manifest.json"
+STATE = "state.json"
 _PIECE_BYTES = 1 << 28
 
 # Each file's size and checksum, by its name.
@@ -44,7 +45,8 @@ class Writer:
     """One rank's files, a piece at a time, so that it never holds more than a piece in memory."""
 
     def __init__(self, staged: Path, rank: int) -> None:
-        self._staged, self._rank = staged, rank
+        self._staged = staged
+        self._rank = rank
         self._pending: dict[str, Tensor] = {}
         self._bytes = 0
         self.listing: Listing = {}
@@ -58,7 +60,8 @@ class Writer:
     def flush(self) -> None:
         if self._pending:
             self.file(f"tensors-{self._rank}-{len(self.listing)}.safetensors", safetensors.torch.save(self._pending))
-        self._pending, self._bytes = {}, 0
+        self._pending = {}
+        self._bytes = 0
 
     def file(self, name: str, content: bytes) -> None:
         durable.write(self._staged / name, content)
@@ -68,7 +71,8 @@ class Writer:
 def commit(staged: Path, step: int, listing: Listing, keep: int) -> Path:
     """Old checkpoints go only after the new one is whole."""
     durable.write(staged / MANIFEST, json.dumps({"format": FORMAT, "step": step, "files": listing}, indent=1).encode())
-    durable.put_in_place(staged, path := staged.parent / checkpoint_name(step))
+    path = staged.parent / checkpoint_name(step)
+    durable.put_in_place(staged, path)
     for old in checkpoints_in(staged.parent)[keep:]:
         durable.remove(old)
     return path
@@ -102,7 +106,8 @@ class Checkpoint:
 
 
 def _verify(path: Path, listed: Mapping[str, Any]) -> None:
-    if (size := path.stat().st_size) != listed["bytes"]:
+    size = path.stat().st_size
+    if size != listed["bytes"]:
         raise DamagedError(f"{path.name} has {size:,} bytes, and had {listed['bytes']:,}")
     digest = xxhash.xxh3_128()
     with path.open("rb") as stream:

@@ -60,6 +60,7 @@ def _pick(linear: nn.Module, args: Any) -> Tensor | None:
 
 
 def _spread(linear: nn.Module, args: Any, output: Tensor) -> Tensor | None:
-    if (read := _PICKED.get()) is None:
+    read = _PICKED.get()
+    if read is None:
         return None
     return output.new_full((1, read.total, output.shape[2]), read.filler).index_copy_(1, read.places, output)

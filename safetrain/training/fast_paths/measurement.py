@@ -1,4 +1,4 @@
-"""One forward and backward pass on the real engine, reduced to what two ways of computing it must agree on."""
+"""One forward and backward pass under the real strategy, reduced to what two ways of computing it must agree on."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext

@@ -80,7 +80,8 @@ class Packing:
 def layers_to_pack(model: nn.Module) -> list[nn.Module]:
     """Empty where padding-free batches are not worth a try."""
     core = bare(model)
-    config, found = core.config, list(stacks(core))
+    config = core.config
+    found = list(stacks(core))
     drops = any(value for key, value in config.to_dict().items() if key.endswith("layerdrop"))
     uses_sdpa = attention_implementation(config) == "sdpa"
     suits = core.is_backend_compatible() and uses_sdpa and not config.is_encoder_decoder
@@ -95,13 +96,15 @@ def install(layers: list[nn.Module]) -> None:
 
 
 def _pack(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (packing := kwargs.get(KEYWORD)) is None:
+    packing = kwargs.get(KEYWORD)
+    if packing is None:
         return None
     return packing.packed(args), {name: packing.packed(value) for name, value in kwargs.items()}
 
 
 def _unpack(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-    if (packing := kwargs.get(KEYWORD)) is None:
+    packing = kwargs.get(KEYWORD)
+    if packing is None:
         return None
     hidden = _padded((output[0] if isinstance(output, tuple) else output)[0], packing.places, *packing.shape)
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
@@ -148,7 +151,9 @@ def _varlen_attention(module: Any, tokens: list[Tensor], packing: Packing, optio
     query, key, value = (each.to(tokens[2].dtype) for each in tokens)
     key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    starts, longest, window = packing.starts, packing.shape[1], (-1, 0 if causal else -1)
+    starts = packing.starts
+    longest = packing.shape[1]
+    window = (-1, 0 if causal else -1)
     assert starts is not None
     output = varlen_attn(
         query, key, value, starts, starts, longest, longest, scale=options.get("scaling"), window_size=window

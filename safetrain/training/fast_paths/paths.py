@@ -128,14 +128,16 @@ def install(model: HfModel, task: BaseTask, config: Config) -> FastPaths:
 
 def _read(task: BaseTask, batch: Batch, lengths: Ints, poison: bool) -> last_layer.Selection | None:
     """The tokens with a target, or for a label of the whole row its first. Verification shows whether that is so."""
-    ids, labels = batch.inputs["input_ids"], batch.host.get("labels")
+    ids = batch.inputs["input_ids"]
+    labels = batch.host.get("labels")
     columns = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
     read = (
         target_head.targets_of(labels, task.predicts_next) != IGNORED
         if task.head.labels_per_token and labels is not None
         else columns == 0
     )
-    places, total = np.flatnonzero(read[columns < lengths[:, None]]), int(lengths.sum())
+    places = np.flatnonzero(read[columns < lengths[:, None]])
+    total = int(lengths.sum())
     if not len(places) or (len(places) > total * _MOST_SELECTED and not poison):
         return None
     return last_layer.Selection(to_device(places, ids.device), total, math.nan if poison else 0)
@@ -143,7 +145,8 @@ def _read(task: BaseTask, batch: Batch, lengths: Ints, poison: bool) -> last_lay
 
 def _extents(batch: Batch) -> tuple[Ints, bool]:
     """Each row's length up to its last real token or target, and whether no token before that is masked."""
-    real, labels = batch.host["attention_mask"].numpy() != 0, batch.host.get("labels")
+    real = batch.host["attention_mask"].numpy() != 0
+    labels = batch.host.get("labels")
     needed = (
         real | (labels.numpy() != IGNORED)
         if labels is not None and labels.shape == real.shape and not labels.is_floating_point()

@@ -168,7 +168,7 @@ class Verifier:
         return failure
 
     def _replace_strategy(self) -> None:
-        """A pass that raises leaves a sharded engine half way through it."""
+        """A pass that raises leaves a sharded model half way through it."""
         self.strategy.close()
         del self.strategy
         release_memory()

@@ -49,7 +49,8 @@ def predictions(prepared: Prepared, outputs: Outputs, kept: Mapping[str, str]) -
     for chunk in rows.source.read():
         carried = {name: chunk.cells(column) for name, column in kept.items()}
         for nth, row in enumerate(chunk.rows):
-            place = place_of(file := chunk.files[nth] if chunk.files else 0, row)
+            file = chunk.files[nth] if chunk.files else 0
+            place = place_of(file, row)
             origin = {"file": rows.source.file_of(file), "row": row, "line": chunk.lines[nth] if chunk.lines else None}
             if place in reasons:
                 answer = {"prediction": None, "score": None, "reason": reasons[place]}
