@@ -20,8 +20,10 @@ from safetrain.findings.text import listed
 _MOST_TO_SUGGEST = 0.1
 
 
-def judge(violations: list[Violation], train: Rows, total_rows: int, checks: ChecksConfig) -> list[Finding]:
-    """`train` is what is left to train on without the faulty rows."""
+def apply_bad_row_policy(
+    violations: list[Violation], train: Rows, total_rows: int, checks: ChecksConfig
+) -> list[Finding]:
+    """Returns a finding for each cause, as `checks.bad_rows` says. `train` is what is left without the bad rows."""
     errors = [violation for violation in violations if violation.cause.severity == "error"]
     bad = count_rows(errors)
     share = bad / max(total_rows, 1)

@@ -1,4 +1,4 @@
-"""The scan's rules once more, on each batch as the model will get it, while it is still on the CPU."""
+"""The scan's range rules once more, on each batch as the model will get it, while it is still on the CPU."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ class Collator:
         names = tuple(integers)
         if names not in self._rules:
             lists = [name for name in names if integers[name].dim() > 1]
-            self._rules[names] = rules_for(names, task.per_token(lists), self._limits, task.has_targets)
+            self._rules[names] = rules_for(names, task.per_token(lists), self._limits, task.has_decoder_labels)
         columns = {name: Ragged.of_tensor(each) for name, each in integers.items()}
         violations = list(filter(None, (rule.apply(columns) for rule in self._rules[names])))
         if violations:

@@ -47,7 +47,7 @@ class _Split:
 
 
 class Scan:
-    """`tokenised_here` says that safetrain made the token ids itself, with this tokenizer."""
+    """Collects the violations and statistics of each split. `tokenised_here` says that safetrain made the ids."""
 
     def __init__(self, fixes: Fixes, tokenised_here: bool = False) -> None:
         self._fixes = fixes

@@ -34,7 +34,7 @@ def save_model(session: Session, job: Job, strategy: Strategy, name: str | None)
     strategy.set_training(False)
     with torch.no_grad(), strategy.autocast():
         expected = _scores(strategy.model, task.model_inputs(strategy.placed(batch))) if name else None
-    state = strategy.whole_state(needs_frozen_weights(task.spec, job.config))
+    state = strategy.full_state_dict(needs_frozen_weights(task.spec, job.config))
     if session.world.is_main:
         spoilt = [key for key, tensor in state.items() if is_spoilt(key, tensor, strategy)] if name else []
         if spoilt:

@@ -23,7 +23,7 @@ _BROKEN_CONNECTION = re.compile(r"Connection (closed|reset|refused)|Broken pipe|
 def outcome_of(error: BaseException, activity: Activity, several_ranks: bool, less_memory: str) -> Outcome:
     """`less_memory` is the fix to offer if memory ran out."""
     if isinstance(error, Signalled):
-        return Outcome(SIGNALLED + error.number)
+        return Outcome(SIGNALLED + error.signum)
     if isinstance(error, SafetrainError):
         findings = tuple(error.report.findings)
         return Outcome(WRONG_COMMAND if any(f.code == INVALID_CONFIG for f in findings) else STOPPED, findings)

@@ -12,11 +12,11 @@ from safetrain.training.evaluation import infer
 
 
 def predict(session: Session) -> None:
-    with session.together():
+    with session.collective_checks():
         path = output_path(session.config, session.locations["input"])
     preflight = run_preflight(session)
     prepared = preflight.prepared
-    with session.together():
+    with session.collective_checks():
         kept = kept_columns(session.config, prepared.main.source)
     claim_folder(session, prepared)
     session.group.activity.enter("prediction")

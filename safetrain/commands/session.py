@@ -79,7 +79,7 @@ class Session:
         return status
 
     @contextmanager
-    def together(self) -> Iterator[list[Finding]]:
+    def collective_checks(self) -> Iterator[list[Finding]]:
         """Work with no collective in it, after which all ranks go on or all stop. Add findings to the list."""
         found: list[Finding] = []
         outcome = Outcome()
@@ -112,7 +112,7 @@ class Session:
 
     def _open_folder(self) -> None:
         """Rank 0 names the folder: a hydra.run.dir with the time in it would differ from rank to rank."""
-        with self.together():
+        with self.collective_checks():
             self.locations = locate_for(self.command, self.config.data)
             path = run_folder_path(self.config, self.locations, self.purpose)
             if self.world.is_main:

@@ -60,7 +60,7 @@ def train(session: Session) -> None:
         )
     except Paused as pause:
         session.reporter.report.steps = {"planned": job.plan.steps, "done": pause.step}
-        session.pause(pause.number)
+        session.pause(pause.signum)
     finally:
         session.reporter.saved_step = checkpoints.step
     _finish(session, preflight, loop, last, is_validated)

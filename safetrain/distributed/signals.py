@@ -14,42 +14,42 @@ _ECHO_SECONDS = 0.5
 
 
 class Signalled(BaseException):
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.number = number
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
 
 
 @contextmanager
 def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
     """Inside the block, SIGINT, SIGTERM and Slurm's SIGUSR1 call `handle`. Only a main thread can ask for that."""
-    numbers = (
+    signums = (
         (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if threading.current_thread() is threading.main_thread() else ()
     )
-    previous = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
+    previous = {signum: signal.signal(signum, lambda signum, _: handle(signum)) for signum in signums}
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for signum, handler in previous.items():
+            signal.signal(signum, handler)
 
 
 class StopRequest:
     """A signal raises Signalled, once. While it is `deferred` it is only noted, unless it is a second Ctrl-C."""
 
     def __init__(self, launched: bool = False) -> None:
-        self.number = 0
+        self.signum = 0
         self.deferred = False
         self.held = False
         self._launched = launched
         self._interrupted = float("inf")
 
-    def __call__(self, number: int) -> None:
+    def __call__(self, signum: int) -> None:
         now = time.monotonic()
         # Our own launcher counts the Ctrl-Cs itself.
-        insists = number == signal.SIGINT and LAUNCHER_PID not in os.environ
+        insists = signum == signal.SIGINT and LAUNCHER_PID not in os.environ
         insists &= now - self._interrupted >= _ECHO_SECONDS * self._launched
-        self._interrupted = min(self._interrupted, now) if number == signal.SIGINT else self._interrupted
-        self.number = self.number or number
+        self._interrupted = min(self._interrupted, now) if signum == signal.SIGINT else self._interrupted
+        self.signum = self.signum or signum
         if not self.held and (insists or not self.deferred):
             self.held = True
-            raise Signalled(number)
+            raise Signalled(signum)

@@ -115,7 +115,7 @@ def _trained_whole(model: HfModel, new: list[str], head: Head) -> list[str]:
     heads = [
         name for name, part in model.named_children() if part not in backbone and any(True for _ in part.parameters())
     ]
-    heads = [] if head.writes_words else heads
+    heads = [] if head.is_lm_head else heads
     owners = dict.fromkeys(name.rpartition(".")[0] for name in new)
     leaves = [name for name in owners if not any(True for _ in model.get_submodule(name).children())]
     return [*heads, *(name for name in leaves if not _is_within(name, heads))]

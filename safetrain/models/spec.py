@@ -41,7 +41,7 @@ class Head:
         return self.targets in ("tags", "words")
 
     @property
-    def writes_words(self) -> bool:
+    def is_lm_head(self) -> bool:
         return self.targets == "words"
 
 

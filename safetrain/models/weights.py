@@ -25,7 +25,7 @@ WITHIN_REACH = 100
 
 
 @dataclass(frozen=True)
-class Built:
+class LoadedModel:
     """`new_weights` names the parameters that the checkpoint did not fill, and `fingerprint` stands for the rest."""
 
     model: HfModel
@@ -35,7 +35,7 @@ class Built:
     findings: list[Finding]
 
 
-def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = False) -> Built:
+def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = False) -> LoadedModel:
     """The same seed gives the same weights, on every rank and on every call."""
     transformers.set_seed(config.train.seed % 2**32)
     model, unfilled = instantiate(spec, head, torch.float32 if all_fp32 else frozen_dtype(spec, config))
@@ -65,7 +65,7 @@ def build_model(spec: ModelSpec, head: Head, config: Config, all_fp32: bool = Fa
     if not any(parameter.requires_grad for parameter in model.parameters()):
         cause, fix = ("train.freeze", "freeze less") if config.train.freeze else ("the adapter", "adapter=none")
         findings.append(Finding("nothing-to-train", "error", f"{cause} leaves no parameter to train", fix))
-    return Built(model, architecture, new, fingerprint, findings)
+    return LoadedModel(model, architecture, new, fingerprint, findings)
 
 
 def _freeze(model: HfModel, patterns: list[str], created: Mapping[nn.Parameter, str]) -> list[Finding]:

@@ -44,29 +44,29 @@ class Strategy(ABC):
         self.hardware = hardware
         self.options = options
 
-    def largest(self, *numbers: float) -> list[float]:
+    def all_reduce_max(self, *numbers: float) -> list[float]:
         """Returns the largest of each number over all ranks. For a flag, that is whether any rank has set it."""
         if self.hardware.world.size == 1:
             return list(numbers)
-        values = self.vector(numbers)
+        values = self.stack_on_device(numbers)
         dist.all_reduce(values, dist.ReduceOp.MAX)
         return read(values)
 
-    def total(self, numbers: Sequence[Tensor | float]) -> Tensor:
+    def all_reduce_sum(self, numbers: Sequence[Tensor | float]) -> Tensor:
         """Sums each number over all ranks. The result stays on the device, and the host does not wait for it."""
-        values = self.vector(numbers)
+        values = self.stack_on_device(numbers)
         if self.hardware.world.size > 1:
             dist.all_reduce(values)
         return values
 
-    def vector(self, numbers: Sequence[Tensor | float]) -> Tensor:
+    def stack_on_device(self, numbers: Sequence[Tensor | float]) -> Tensor:
         """Puts numbers from the host and from the device into one tensor on the device."""
         device = self.hardware.device
         dtype = torch.float32 if device.type == "mps" else torch.float64
         return torch.stack([to_device(torch.as_tensor(each, dtype=dtype), device) for each in numbers])
 
     @classmethod
-    def vet(cls, config: Config, hardware: Hardware) -> list[Finding]:
+    def check_config(cls, config: Config, hardware: Hardware) -> list[Finding]:
         """What can be said against these settings before anything is loaded."""
         return []
 
@@ -125,7 +125,7 @@ class Strategy(ABC):
         """Whole tensors on every rank, named `weight/key`, so that any layout can take them up."""
         for name, parameter in self.model.named_parameters():
             for key, value in as_tensors(self.optimizer.state.get(parameter, {})):
-                yield f"{name}/{key}", self.whole(value)
+                yield f"{name}/{key}", self.full_tensor(value)
 
     def restore_optimizer(self, state: Iterable[tuple[str, Tensor]], idle_step: Callable[[], None]) -> None:
         """`idle_step` runs a step that changes no weight, for an optimizer whose state only a step can create."""
@@ -138,10 +138,10 @@ class Strategy(ABC):
             if is_scalar(key, whole, parameter.dim()):
                 key, value = scalar_entry(key, whole, parameter.device if counts_on_device else whole.device)
             else:
-                value = self.part_of(whole, parameter)
+                value = self.local_shard(whole, parameter)
             self.optimizer.state[parameter][key] = value
 
-    def part_of(self, whole: Tensor, parameter: Tensor) -> Tensor:
+    def local_shard(self, whole: Tensor, parameter: Tensor) -> Tensor:
         """This rank's part of a tensor that belongs to a weight."""
         return whole.to(parameter.device, copy=True)
 
@@ -175,26 +175,26 @@ class Strategy(ABC):
         return batch_norms(self.model)
 
     @cached_property
-    def statistics(self) -> list[Tensor]:
+    def batch_norm_buffers(self) -> list[Tensor]:
         """What a forward pass in training changes, and a step that is not applied must put back."""
         return [buffer for module in self._batch_norms for buffer in module.buffers()]
 
-    def own_state(self, frozen_too: bool) -> dict[str, Tensor]:
+    def local_state_dict(self, frozen_too: bool) -> dict[str, Tensor]:
         """This rank's part of the weights, and the buffers."""
         state = self.model.state_dict(keep_vars=True)
         return {n: p for n, p in state.items() if frozen_too or p.requires_grad or not isinstance(p, nn.Parameter)}
 
-    def whole_state(self, frozen_too: bool = True) -> dict[str, Tensor]:
+    def full_state_dict(self, frozen_too: bool = True) -> dict[str, Tensor]:
         """On rank 0, copies of the weights and buffers in main memory, gathered one at a time. Tied ones stay one."""
-        state = self.own_state(frozen_too)
+        state = self.local_state_dict(frozen_too)
         copies = {}
         for part in state.values():
             if id(part) not in copies:
-                gathered = self.whole(part).detach()
+                gathered = self.full_tensor(part).detach()
                 copies[id(part)] = gathered.to("cpu", copy=True) if self.hardware.world.is_main else torch.empty(0)
         return {name: copies[id(part)] for name, part in state.items()}
 
-    def whole(self, part: Tensor) -> Tensor:
+    def full_tensor(self, part: Tensor) -> Tensor:
         """A weight or buffer, with every rank's shard of it."""
         return part
 

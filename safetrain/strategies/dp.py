@@ -17,7 +17,7 @@ from safetrain.tasks.core.batch import Batch
 
 class Dp(Ddp):
     @classmethod
-    def vet(cls, config: Config, hardware: Hardware) -> list[Finding]:
+    def check_config(cls, config: Config, hardware: Hardware) -> list[Finding]:
         if hardware.world.size > 1:
             raise usage_error(
                 f"strategy=dp is one process, and {hardware.world.size} ranks were started", "strategy=ddp"

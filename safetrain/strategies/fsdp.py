@@ -63,15 +63,15 @@ class Fsdp(NativeStrategy):
         return (each.to_local() if isinstance(each, DTensor) else each for each in super().gradients())
 
     def gradient_norm(self) -> Tensor:
-        return self.total([super().gradient_norm().double() ** 2])[0].sqrt()
+        return self.all_reduce_sum([super().gradient_norm().double() ** 2])[0].sqrt()
 
-    def part_of(self, whole: Tensor, parameter: Any) -> Tensor:
+    def local_shard(self, whole: Tensor, parameter: Any) -> Tensor:
         shard = distribute_tensor(whole.clone(), parameter.device_mesh, parameter.placements, src_data_rank=None)
         return shard.to(parameter.device)
 
-    def own_state(self, frozen_too: bool) -> dict[str, Tensor]:
+    def local_state_dict(self, frozen_too: bool) -> dict[str, Tensor]:
         self.model.reshard()  # An evaluation leaves the root's weights gathered, in the type that it computed in.
-        return super().own_state(frozen_too)
+        return super().local_state_dict(frozen_too)
 
     def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         self.model.reshard()
@@ -81,7 +81,7 @@ class Fsdp(NativeStrategy):
         self.model.reshard()
         super().restore_optimizer(state, idle_step)
 
-    def whole(self, part: Tensor) -> Tensor:
+    def full_tensor(self, part: Tensor) -> Tensor:
         return part.to(self.hardware.device).full_tensor() if isinstance(part, DTensor) else part  # type: ignore[attr-defined]
 
 

@@ -29,7 +29,7 @@ class Zero(Strategy):
     shards_state = in_lockstep = True
 
     @classmethod
-    def vet(cls, config: Config, hardware: Hardware) -> list[Finding]:
+    def check_config(cls, config: Config, hardware: Hardware) -> list[Finding]:
         if importlib.util.find_spec("deepspeed") is None:
             fix = "pip install 'deepspeed>=0.20,<0.21' (safetrain's deepspeed extra), or use strategy=fsdp"
             raise usage_error(f"strategy={config.strategy.name} needs DeepSpeed, which is not installed", fix)
@@ -195,7 +195,7 @@ class Zero(Strategy):
         """DeepSpeed takes each gradient away as it comes, so there is nothing to look at."""
         return []
 
-    def whole(self, part: Tensor) -> Tensor:
+    def full_tensor(self, part: Tensor) -> Tensor:
         if part in self._unrounded:
             return self._unrounded[part]
         if part.requires_grad and self.hardware.half_dtype:

@@ -33,7 +33,7 @@ class AudioClassification(MediaClassification):
     reader = ("soundfile", "audio")
     processor_class = "AutoFeatureExtractor"
 
-    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
+    def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
         extractor = self.spec.processor
         self._rate = int(self.spec.processor.sampling_rate)
         short, long = (self._features(np.zeros(seconds * self._rate, np.float32)) for seconds in (1, _PROBED_SECONDS))

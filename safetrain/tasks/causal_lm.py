@@ -130,7 +130,7 @@ class CausalLM(BaseTask):
             return {"text": Role(roles["text"].columns, "any text")}
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         return rows, blank_texts(rows) if self._is_text else []
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
@@ -150,9 +150,9 @@ class CausalLM(BaseTask):
             self.config = self.config.updated({"data.separator": _separator(next(iter(splits.values())))})
         return findings
 
-    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
+    def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
         data = self.config.data
-        findings = super().fit_budget(limits, prober)
+        findings = super().resolve_max_lengths(limits, prober)
         findings += too_long("data.block_size", data.block_size, limits.length, limits)
         self._block_size = block_size(data, self.budget.source, limits)
         self._limit = limits.max_length

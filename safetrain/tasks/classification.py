@@ -34,7 +34,7 @@ class Classification(Labelled):
 
     _class_weights: NDArray[np.float64] | None = None
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         return rows, self.unlabelled(rows)
 
     def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
@@ -107,5 +107,5 @@ class Classification(Labelled):
             return None
         expected = self.classes.names[label]
         given = self.classes.names[class_id]
-        badness = score * (expected != given)
-        return Answer(expected, f"{given} ({score:.0%})", badness, frozenset([(expected, 0)]), frozenset([(given, 0)]))
+        error = score * (expected != given)
+        return Answer(expected, f"{given} ({score:.0%})", error, frozenset([(expected, 0)]), frozenset([(given, 0)]))

@@ -130,7 +130,7 @@ class Task(BaseTask):
         return []
 
     @property
-    def has_targets(self) -> bool:
+    def has_decoder_labels(self) -> bool:
         return False
 
     def _cells(self, record: Mapping[str, str]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class MaskedLM(BaseTask):
             roles[name] = Role((name,), "integers" if name in source.columns else "absent")
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         return rows, [] if self.tokenised else blank_texts(rows)
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
@@ -60,9 +60,9 @@ class MaskedLM(BaseTask):
             return [Finding("special-token-mismatch", "error", "there is no mask token to hide tokens with", fix)]
         return []
 
-    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
+    def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
         data = self.config.data
-        findings = super().fit_budget(limits, prober)
+        findings = super().resolve_max_lengths(limits, prober)
         findings += too_long("data.block_size", data.block_size, limits.length, limits)
         self._block_size = 0 if self.tokenised else block_size(data, self.budget.source, limits)
         if not self.tokenised and data.block_size == "auto":

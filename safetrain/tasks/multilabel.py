@@ -55,7 +55,7 @@ class Multilabel(Labelled):
             return tuple(find_column(source, "data.label", name) for name in given)
         return super().label_columns(source, taken)
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         cells = rows.column("label").to_pylist()

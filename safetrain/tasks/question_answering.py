@@ -105,7 +105,7 @@ class QuestionAnswering(BaseTask):
         roles = {name: role for name, role in super().roles(source).items() if name not in _POSITIONS}
         return roles | ({"label": Role(self._answer_columns(source), "json")} if self.labelled else {})
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         problems = {}
@@ -164,11 +164,11 @@ class QuestionAnswering(BaseTask):
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any]:
         """The stock loss counts padding among the positions, and so depends on a row's batch. This one does not."""
-        takes_models_loss = self.keeps_custom_loss and bool(batch.weights)
+        takes_models_loss = self.keeps_custom_loss and bool(batch.term_weights)
         output = model(**self.model_inputs(batch), **(_positions(batch) if takes_models_loss else {}))
         logits = _span_logits(output, batch)
-        if takes_models_loss or not batch.weights:
-            return {name: output.loss.float() * weight for name, weight in batch.weights.items()}, logits
+        if takes_models_loss or not batch.term_weights:
+            return {name: output.loss.float() * weight for name, weight in batch.term_weights.items()}, logits
         weights = to_device(batch.row_weights["labels"].astype(np.float32), logits.device)
         return {"labels": (_span_losses(logits, batch.inputs["labels"]) * weights).sum()}, logits
 
@@ -233,8 +233,8 @@ class QuestionAnswering(BaseTask):
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
         accepted = self._accepted(rows, min(outputs))
         found = self.prediction(rows, outputs)
-        badness = (1 - match(found["prediction"], accepted)[1]) * (1 + found["score"])
-        return Answer(" | ".join(map(str, accepted)), str(found["prediction"]), badness)
+        error = (1 - match(found["prediction"], accepted)[1]) * (1 + found["score"])
+        return Answer(" | ".join(map(str, accepted)), str(found["prediction"]), error)
 
     def preprocessing_config(self) -> dict[str, Any]:
         return {**super().preprocessing_config(), "longest_answer": self._longest, "abstains": self._may_abstain}

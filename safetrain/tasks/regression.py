@@ -79,7 +79,7 @@ class Regression(Labelled):
             raise missing_column(source, message, "data.label", found)
         return (found[0],)
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         column = rows.user_column("label")

@@ -62,9 +62,9 @@ class Seq2Seq(BaseTask):
         self._first_token, findings = (None, []) if self.tokenised else set_languages(self.spec, self.config.data)
         return findings
 
-    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
+    def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
         asked = self.config.generate.max_new_tokens
-        return super().fit_budget(limits, prober) + too_long(
+        return super().resolve_max_lengths(limits, prober) + too_long(
             "generate.max_new_tokens", asked, limits.target_length, limits
         )
 

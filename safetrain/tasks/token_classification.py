@@ -67,7 +67,7 @@ class TokenClassification(BaseTask):
             roles["label"] = Role((find_column(source, "data.label", str(data.label)),), "words")
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if not self.labelled:
             return rows, []
         words = rows.lengths("input_ids" if self.tokenised else "words")

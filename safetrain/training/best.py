@@ -20,7 +20,7 @@ class Best:
     judged: int = 0
     weights: dict[str, Tensor] = field(default_factory=dict)
 
-    def judge(self, job: Job, strategy: Strategy, step: int, metrics: dict[str, float]) -> None:
+    def update(self, job: Job, strategy: Strategy, step: int, metrics: dict[str, float]) -> None:
         settings = job.config.eval
         if (not settings.keep_best and settings.patience is None) or step == self.judged:
             return
@@ -34,7 +34,7 @@ class Best:
         self.metrics = metrics
         self.stale = 0
         if settings.keep_best:
-            self.weights = strategy.whole_state(frozen_too=False)
+            self.weights = strategy.full_state_dict(frozen_too=False)
 
     def is_beaten_by(self, metrics: dict[str, float], objective: Metric) -> bool:
         sign = -1 if objective.lower_is_better else 1

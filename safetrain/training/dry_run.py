@@ -1,4 +1,4 @@
-"""The rehearsal before step 1."""
+"""The dry run before step 1."""
 
 import numpy as np
 
@@ -10,15 +10,15 @@ from safetrain.findings import Finding, SafetrainError
 from safetrain.models.probing.prober import Prober
 from safetrain.models.probing.watch import OverrunError
 from safetrain.strategies.base import Strategy, batch_norms
-from safetrain.training.evaluation import evaluate, rehearse_largest_batch
+from safetrain.training.evaluation import evaluate, run_largest_batch
 from safetrain.training.job import Job
 from safetrain.training.step import run_step
 
 _ROWS_TO_SCORE = 2
 
 
-def rehearse_without_weights(job: Job, prober: Prober) -> None:
-    """This rank's first and longest batches, on the CPU and with no collective: an overrun here harms nothing.
+def dry_run_without_weights(job: Job, prober: Prober) -> None:
+    """This rank's first micro-batch of two steps, on the CPU and with no collective: an overrun here harms nothing.
 
     It catches indices that the model computes from several inputs, which no rule about one column can.
     """
@@ -31,7 +31,7 @@ def rehearse_without_weights(job: Job, prober: Prober) -> None:
             raise SafetrainError.of(*findings_in_batch(violations, job.splits["train"], batch.indices))
 
 
-def rehearse(job: Job, strategy: Strategy) -> list[Finding]:
+def dry_run_steps(job: Job, strategy: Strategy) -> list[Finding]:
     """Real steps, the largest evaluation batch, and the metrics of two rows.
 
     The largest step comes second, when the optimizer's state is in memory too. The strategy cannot train afterwards.
@@ -48,14 +48,16 @@ def rehearse(job: Job, strategy: Strategy) -> list[Finding]:
     for split in (name for name in job.splits if name != "train"):
         longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
         evaluate(job, strategy, split, longest)
-        rehearse_largest_batch(job, strategy, split)
+        run_largest_batch(job, strategy, split)
     return [*unused_parameters(sorted(set.intersection(*unused)) if unused else []), *_batch_dependence(job, strategy)]
 
 
 def _batch_dependence(job: Job, strategy: Strategy) -> list[Finding]:
-    parts = sum(map(len, job.deal("train", job.plan.rows(job.largest_step)))) * len(strategy.hardware.replicas)
+    parts = sum(map(len, job.assign_micro_batches("train", job.plan.rows(job.largest_step)))) * len(
+        strategy.hardware.replicas
+    )
     if parts == 1 or not any(not each.affine or each.weight.requires_grad for each in batch_norms(strategy.model)):
         return []
-    message = f"this model normalises over each batch, and a step is run in {parts} parts"
-    fix = "nothing, or for the whole step's statistics use one process and raise train.micro_batch_tokens"
+    message = f"BatchNorm statistics are computed for each micro-batch, and a step has {parts} of them"
+    fix = "for statistics over the whole step, use nproc=1 and raise train.micro_batch_tokens"
     return [Finding("batch-dependent-loss", "warning", message, fix)]

@@ -62,12 +62,12 @@ def infer(
         job.group.activity.tick()
         for name, term in scored.sums.items():
             sums[name] += float(term)
-            weights[name] += batch.weights[name]
+            weights[name] += batch.term_weights[name]
         outputs.update(zip(batch.indices.tolist(), scored.outputs, strict=False))
         if advance:
             advance(len(outputs) * job.group.world.size)
         if give_up:
-            stopping = bool(strategy.largest(give_up())[0] if job.in_lockstep else give_up())
+            stopping = bool(strategy.all_reduce_max(give_up())[0] if job.in_lockstep else give_up())
         if stopping:
             break
 
@@ -79,9 +79,9 @@ def infer(
     return loss, {index: outputs[index] for index in sorted(outputs)}
 
 
-def rehearse_largest_batch(job: Job, strategy: Strategy, split: str) -> None:
+def run_largest_batch(job: Job, strategy: Strategy, split: str) -> None:
     """Has every rank score the batch of the split that needs the most memory."""
-    parts = [part for own in job.deal(split, rows_to_score(job, split)) for part in own]
+    parts = [part for own in job.assign_micro_batches(split, rows_to_score(job, split)) for part in own]
     largest = max(parts, key=lambda part: job.costs(split).tokens(job.lengths[split][part]))
     strategy.set_training(False)
     for _ in _scored(job, strategy, split, [job.collate(job.splits[split], largest, _SEED)]):

@@ -16,12 +16,15 @@ from safetrain.findings import Finding
 from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.core.batch import Batch
 from safetrain.training.fast_paths.paths import FastPaths
-from safetrain.training.plan import Costs, Plan, deal
+from safetrain.training.plan import Costs, Plan, assign_micro_batches
 
 
 @dataclass
 class Job:
-    """`token_budget` and `fast` change only where all ranks agree. `tell` passes a finding on to the user."""
+    """The task, its rows and their batches.
+
+    `token_budget` and `fast` change only where all ranks agree. `tell` passes a finding on to the user.
+    """
 
     config: Config
     task: BaseTask
@@ -55,7 +58,7 @@ class Job:
     @property
     def largest_micro_batch(self) -> int:
         """The tokens of the largest step's largest forward pass."""
-        dealt = self.deal("train", self.plan.rows(self.largest_step))
+        dealt = self.assign_micro_batches("train", self.plan.rows(self.largest_step))
         return max(self.costs("train").tokens(self.lengths["train"][part]) for own in dealt for part in own)
 
     def costs(self, split: str) -> Costs:
@@ -67,10 +70,10 @@ class Job:
             self.fast.padding_free and split == "train",
         )
 
-    def deal(self, split: str, indices: Ints, costs: Costs | None = None) -> list[list[Ints]]:
+    def assign_micro_batches(self, split: str, indices: Ints, costs: Costs | None = None) -> list[list[Ints]]:
         ranks = self.group.world.size
         costs = costs or self.costs(split)
-        return deal(indices, self.lengths[split], ranks, costs, self.in_lockstep, self.shapes[split])
+        return assign_micro_batches(indices, self.lengths[split], ranks, costs, self.in_lockstep, self.shapes[split])
 
     def own_batches(
         self, split: str, indices: Ints, seed: Sequence[int], costs: Costs | None = None
@@ -79,7 +82,7 @@ class Job:
         world = self.group.world
         rows = self.splits[split]
         lengths = self.lengths[split]
-        for part in self.deal(split, indices, costs)[world.rank]:
+        for part in self.assign_micro_batches(split, indices, costs)[world.rank]:
             if len(part):
                 yield self.collate(rows, part, seed)
             else:
@@ -95,6 +98,6 @@ class Job:
         places = {index: at for at, index in enumerate(indices)}
         parts = [
             np.array([places[index] for index in part])
-            for part in self.deal("train", indices, costs)[self.group.world.rank]
+            for part in self.assign_micro_batches("train", indices, costs)[self.group.world.rank]
         ]
         return [whole.part(part) if len(part) else whole.part(np.array([0])).as_filler() for part in parts]

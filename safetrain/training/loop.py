@@ -19,17 +19,17 @@ from safetrain.training.step import NonFiniteError, StepResult, run_step
 
 
 class Paused(Exception):
-    """All ranks raise it together, once `step` is saved. With no signal's `number`, time has run out."""
+    """All ranks raise it together, once `step` is saved. `signum` is 0 if time has run out."""
 
-    def __init__(self, step: int, number: int) -> None:
-        super().__init__(step, number)
+    def __init__(self, step: int, signum: int) -> None:
+        super().__init__(step, signum)
         self.step = step
-        self.number = number
+        self.signum = signum
 
 
 @dataclass
 class Loop:
-    """`deadline` is on the clock of time.monotonic."""
+    """Runs the steps, validations and checkpoints of a job. `deadline` is on the clock of time.monotonic."""
 
     job: Job
     strategy: Strategy
@@ -41,9 +41,9 @@ class Loop:
     _step_seconds: float = 0.0
 
     def fit(self, step: int = 0, was_last: bool = False) -> tuple[int, bool]:
-        """Goes on after `step`. Returns the last step, and whether that has been validated already.
+        """Trains from `step + 1`. Returns the last step, and whether that has been validated already.
 
-        A checkpoint comes before its step's validation. `was_last` says that a shorter plan ended at `step`.
+        A checkpoint comes before its step's validation. `was_last` says that the resumed run had finished at `step`.
         """
         job = self.job
         run = self.callbacks.run
@@ -52,13 +52,13 @@ class Loop:
         prefetcher = Prefetcher(job, self.strategy.hardware.device)
         self.stop.deferred = job.config.checkpoint.keep > 0
         self.callbacks.each(lambda callback: callback.on_train_begin(run))
-        run.stop_requested = bool(self.strategy.largest(run.stop_requested)[0])
+        run.stop_requested = bool(self.strategy.all_reduce_max(run.stop_requested)[0])
         is_validated = False
         clock = time.perf_counter()
         while step < job.plan.steps and not run.stop_requested:
             if step and (step % interval == 0 or was_last):
                 self._validate_or_pause(step)
-                run.stop_requested = bool(self.strategy.largest(run.stop_requested)[0])
+                run.stop_requested = bool(self.strategy.all_reduce_max(run.stop_requested)[0])
                 if self.best.is_out_of_patience(job) or run.stop_requested:
                     is_validated = True
                     break
@@ -73,14 +73,14 @@ class Loop:
                 clock = time.perf_counter()
         self.checkpoints.save(self.strategy, step, self.best)
         self.stop.deferred = False
-        number = int(self.strategy.largest(self.stop.number)[0])
-        if number:
-            raise Paused(step, number)
+        signum = int(self.strategy.all_reduce_max(self.stop.signum)[0])
+        if signum:
+            raise Paused(step, signum)
         return step, is_validated
 
     def validate(self, step: int, give_up: GiveUp = None) -> None:
         if "validation" in self.job.splits:
-            self.best.judge(self.job, self.strategy, step, self.score(step, "validation", give_up))
+            self.best.update(self.job, self.strategy, step, self.score(step, "validation", give_up))
 
     def score(self, step: int, split: str, give_up: GiveUp = None) -> dict[str, float]:
         job = self.job
@@ -111,7 +111,7 @@ class Loop:
     def _validate_or_pause(self, step: int) -> None:
         while True:
             try:
-                return self.validate(step, lambda: bool(self.stop.number) or self._is_late(step))
+                return self.validate(step, lambda: bool(self.stop.signum) or self._is_late(step))
             except GivenUpError:
                 self._save_or_pause(step)
 
@@ -119,15 +119,15 @@ class Loop:
         """Whether a checkpoint was written. What any rank wants, all do."""
         is_late = self._is_late(step) and step < self.job.plan.steps
         run = self.callbacks.run
-        wishes = (self.stop.number, is_late, self.checkpoints.is_due(step), run.stop_requested)
-        number, late, due, stop_requested = self.strategy.largest(*wishes)
+        wishes = (self.stop.signum, is_late, self.checkpoints.is_due(step), run.stop_requested)
+        signum, late, due, stop_requested = self.strategy.all_reduce_max(*wishes)
         run.stop_requested = bool(stop_requested)
-        if not (number or late or due):
+        if not (signum or late or due):
             return False
         self.checkpoints.save(self.strategy, step, self.best)
         # The save has been timed now, and may leave far more time than was guessed.
-        if number or (late and self.strategy.largest(self._is_late(step))[0]):
-            raise Paused(step, int(number))
+        if signum or (late and self.strategy.all_reduce_max(self._is_late(step))[0]):
+            raise Paused(step, int(signum))
         return True
 
     def _is_late(self, step: int) -> bool:

@@ -76,7 +76,7 @@ class Costs:
         return np.maximum(lengths.sum(axis=1).cumsum(), padded // _PADDED_TO_REAL) if self.padding_free else padded
 
 
-def deal(
+def assign_micro_batches(
     indices: Ints, lengths: Ints, ranks: int, costs: Costs, in_lockstep: bool, shapes: Ints | None = None
 ) -> list[list[Ints]]:
     """Each rank's micro-batches: at least one, and in lockstep equally many. Empty ones are run as fillers.
@@ -108,7 +108,7 @@ def _cut(indices: Ints, lengths: Ints, costs: Costs) -> list[Ints]:
 
 
 def cheapest_cuts(widths: Ints, call: float) -> list[int]:
-    """Where to cut rows, longest first, into runs. A run costs `call`, and its widest row for each of its rows."""
+    """Returns where to split rows, sorted longest first, to minimise padded tokens plus `call` a micro-batch."""
     if len(widths) * widths.max(axis=0).sum() - widths.sum() <= call:
         return []
     # A cut between equal rows never pays.

@@ -49,10 +49,11 @@ def run_step(
     prefetcher: Prefetcher | None = None,
     before_update: Callable[[], None] = lambda: None,
 ) -> StepResult:
+    """Runs forward, backward and the update on all ranks, again if memory or the fp16 loss scale calls for it."""
     job.group.activity.enter(job.group.activity.phase, step)
     batches = prefetcher.batches(step) if prefetcher else job.step_batches(step)
-    weights = {name: sum(batch.weights[name] for batch in batches) for name in batches[0].weights}
-    sums = strategy.total([*weights.values(), sum(batch.tokens for batch in batches)])
+    weights = {name: sum(batch.term_weights[name] for batch in batches) for name in batches[0].term_weights}
+    sums = strategy.all_reduce_sum([*weights.values(), sum(batch.tokens for batch in batches)])
     lr = learning_rate(step, job.plan.steps, job.config.train)
     # A rank that has targets knows that the step has some, and need not wait for the device to say so.
     if not any(weights.values()):
@@ -61,12 +62,12 @@ def run_step(
             return StepResult(step, 0.0, 0.0, lr, int(tokens))  # Momentum and decay would move weights on no evidence.
     totals = dict(zip(weights, sums[:-1].masked_fill(sums[:-1] == 0, 1).float(), strict=True))
 
-    statistics = [(each, each.clone()) for each in strategy.statistics]
+    statistics = [(each, each.clone()) for each in strategy.batch_norm_buffers]
     while True:
         outcome = _accumulate(job, strategy, step, batches, totals)
-        # The step's one wait for the device.
+        # One read, so that the host waits for the device once.
         norm, tokens, loss, failures, failed_tokens = read(
-            strategy.vector([strategy.gradient_norm(), sums[-1], *outcome])
+            strategy.stack_on_device([strategy.gradient_norm(), sums[-1], *outcome])
         )
         if failures:
             strategy.recover()
@@ -90,7 +91,7 @@ def idle_step(job: Job, strategy: Strategy) -> None:
     strategy.set_training(False)
     shortest = job.lengths["train"].sum(axis=1).argmin(keepdims=True)
     filler = job.collate(job.splits["train"], shortest, (0, 0)).as_filler()
-    strategy.accumulate(partial(_loss_terms, job), filler, dict.fromkeys(filler.weights, 1.0), last=True)
+    strategy.accumulate(partial(_loss_terms, job), filler, dict.fromkeys(filler.term_weights, 1.0), last=True)
     strategy.update(0.0, 0.0)
 
 
@@ -132,7 +133,7 @@ def _accumulate(job: Job, strategy: Strategy, step: int, batches: list[Batch], t
         release_memory()
         strategy.abandon_step()
     activity.reach(position + 2)  # Past the last forward and the last backward pass, even if it ran neither.
-    return strategy.total([loss, too_large > 0, too_large])
+    return strategy.all_reduce_sum([loss, too_large > 0, too_large])
 
 
 def _tokens_to_retry(job: Job, strategy: Strategy, batch: Batch, error: Exception) -> int:

@@ -35,7 +35,7 @@ MODELS = {
 class PlainTask:
     uses_models_loss = True
     purpose, labelled, input_names = "train", True, ("input_ids", "attention_mask")
-    has_targets, head = False, SimpleNamespace(labels_per_token=True, reads_text=True, writes_words=True)
+    has_decoder_labels, head = False, SimpleNamespace(labels_per_token=True, reads_text=True, is_lm_head=True)
 
     def __init__(self, predicts_next):
         self.predicts_next = predicts_next

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from safetrain.config.schema import Config, TrainConfig
 from safetrain.training.optimizer import learning_rate
-from safetrain.training.plan import Costs, Plan, cheapest_cuts, deal
+from safetrain.training.plan import Costs, Plan, assign_micro_batches, cheapest_cuts
 
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 5))
@@ -32,7 +32,7 @@ def test_epochs_are_shuffled_differently():
 def test_dealing_keeps_every_row_and_the_budget(lengths, ranks, budget):
     lengths = np.array(lengths)
 
-    dealt = deal(np.arange(len(lengths)), lengths, ranks, Costs(budget, 20), in_lockstep=True)
+    dealt = assign_micro_batches(np.arange(len(lengths)), lengths, ranks, Costs(budget, 20), in_lockstep=True)
 
     parts = [part for own in dealt for part in own]
     assert [len(own) for own in dealt] == [len(dealt[0])] * ranks
@@ -62,10 +62,12 @@ def test_no_other_cut_is_cheaper(lengths, call):
 def test_ranks_get_equal_work_and_a_gpu_keeps_a_small_batch_whole():
     lengths = np.array([[300], *[[10]] * 30])
 
-    dealt = deal(np.arange(31), lengths, 2, Costs(9999, 128), in_lockstep=False)
+    dealt = assign_micro_batches(np.arange(31), lengths, 2, Costs(9999, 128), in_lockstep=False)
 
     assert [sum(lengths[part].sum() for part in own) for own in dealt] == [300, 300]
-    assert [len(deal(np.arange(20), lengths, 1, Costs(9999, call), False)[0]) for call in (128, 8192)] == [2, 1]
+    assert [
+        len(assign_micro_batches(np.arange(20), lengths, 1, Costs(9999, call), False)[0]) for call in (128, 8192)
+    ] == [2, 1]
 
 
 @pytest.mark.parametrize(("warmup", "warmup_steps"), [(0, 0), (3, 3), (0.25, 5)])

@@ -18,7 +18,7 @@ from safetrain.data.violations import Violation
 from safetrain.models.calling import loss_of
 from safetrain.models.limits import Bound
 from safetrain.models.probing.model_copy import ModelCopy, Pass
-from safetrain.models.probing.watch import YES_OR_NO_LOSSES
+from safetrain.models.probing.watch import BCE_LOSSES
 
 # Collates the row at a place of the batch by itself.
 Alone = Callable[[int], Any]
@@ -173,7 +173,7 @@ class BatchChecker:
         for loss in result.losses:
             if loss.function == "mse_loss" and loss.sources and not loss.targets.is_floating_point():
                 self.measures_classes = self.checked.chooses_its_loss
-            if loss.function in YES_OR_NO_LOSSES and loss.reduces and loss.finished and len(loss.sources) == 1:
+            if loss.function in BCE_LOSSES and loss.reduces and loss.finished and len(loss.sources) == 1:
                 [name] = loss.sources
                 given = batch.tensors[name]
                 if given.numel() == loss.targets.numel() and torch.equal(

@@ -65,7 +65,7 @@ def conventions_of(checked: CheckedModel, probe: NamedBatch, result: Pass) -> Co
     return replace(
         known,
         targets="decoder" if checked.config.is_encoder_decoder else "next" if shifted else "own",
-        writes_words=shifted or checked.config.is_encoder_decoder or classes[0] in checked.embedding_sizes.values(),
+        is_lm_head=shifted or checked.config.is_encoder_decoder or classes[0] in checked.embedding_sizes.values(),
         ignored=losses[0].ignored,
         counts_padding=losses[0].reduces and counted >= width - shifted,
     )

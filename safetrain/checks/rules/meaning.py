@@ -28,7 +28,7 @@ class Conventions:
     pad: int | None = None
     start: int | None = None
     ends: tuple[int, ...] = ()
-    writes_words: bool = False
+    is_lm_head: bool = False
     ignored: int = IGNORED
     counts_padding: bool = True
 
@@ -62,7 +62,7 @@ class PaddingInLoss(_AboutText):
         mask = columns.get("attention_mask")
         known = self.conventions
         counts = np.zeros(len(labels), np.int64)
-        if known.writes_words and known.pad is not None and known.pad != known.ignored:
+        if known.is_lm_head and known.pad is not None and known.pad != known.ignored:
             runs = np.maximum(*labels.runs(labels.values == known.pad))
             counts = np.where(runs >= known.shortest_padding, runs, 0)
         if mask is not None and known.targets != "decoder" and labels.lines_up_with(mask) and not mask.values.all():

@@ -27,6 +27,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Rule(ABC):
+    """A check on each row, applied to whole columns at once."""
+
     column: str
 
     @property

@@ -25,7 +25,10 @@ _FOR_STATISTICS = ("input_ids", "attention_mask", "labels")
 
 
 class EncodedRows:
-    """With `has_custom_collator`, what the labels mean is left to the checks of that collator's batches."""
+    """The command's source of batches for the scan.
+
+    With `has_custom_collator`, what the labels mean is left to the checks of that collator's batches.
+    """
 
     def __init__(self, task: BaseTask, rows: Rows, limits: Limits, has_custom_collator: bool) -> None:
         self.split = rows.split
@@ -41,10 +44,10 @@ class EncodedRows:
         ends = [*task.spec.stop_ids, *as_ids(getattr(holder, "eos_token_id", None))]
         start = getattr(task.spec.tokenizer, "cls_token_id", None) or getattr(holder, "bos_token_id", None)
         pad = getattr(task.spec.config, "pad_token_id", None)
-        known = Conventions(None, pad, start, tuple(dict.fromkeys(ends)), task.head.writes_words)
+        known = Conventions(None, pad, start, tuple(dict.fromkeys(ends)), task.head.is_lm_head)
         if not task.head.labels_per_token:
             return known
-        return replace(known, targets="decoder" if task.has_targets else "next" if task.predicts_next else "own")
+        return replace(known, targets="decoder" if task.has_decoder_labels else "next" if task.predicts_next else "own")
 
     @property
     def texts(self) -> Sequence[str]:
@@ -76,7 +79,7 @@ class EncodedRows:
         rows = self._rows
         columns = [*task.input_columns(rows), *(name for name in rows.columns if name == "special_tokens_mask")]
         lists = [name for name in columns if pa.types.is_nested(rows.batches[0].schema.field(name).type)]
-        rules = rules_for(columns, task.per_token(lists), self._limits, task.has_targets)
+        rules = rules_for(columns, task.per_token(lists), self._limits, task.has_decoder_labels)
         if self._checks_meaning:
             rules += meaning_rules(columns, self.conventions)
             rules += [] if self.conventions.pad is None else [PaddingMasked("input_ids", self.conventions)]
@@ -98,7 +101,7 @@ def locate_in(rows: Rows, index: int, example: Example) -> Example:
 
 
 def fixes_for_command(task: BaseTask, prober: Prober, limits: Limits) -> Fixes:
-    token_inputs = ["input_ids", "labels"] if task.head.writes_words else ["input_ids"]
+    token_inputs = ["input_ids", "labels"] if task.head.is_lm_head else ["input_ids"]
     sizes = [limits.values[name].limit for name in token_inputs if name in limits.values]
     is_pretrained = task.spec.settings.pretrained
     return Fixes(COMMAND, task.spec.tokenizer, sizes, lambda: None if is_pretrained else prober)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from safetrain.checks.bad_rows import count_rows, judge, left_out
+from safetrain.checks.bad_rows import apply_bad_row_policy, count_rows, left_out
 from safetrain.checks.fixes import COMMAND
 from safetrain.checks.rules.leaks import leaks_between
 from safetrain.checks.scan import Scan
@@ -39,7 +39,9 @@ from safetrain.tasks.preprocessing.tokenised import unused_columns
 
 @dataclass(frozen=True)
 class Prepared:
-    """`prober` is None for a model that does not run without its weights. `left_out` are rows that no split has.
+    """The task and its checked rows.
+
+    `prober` is None for a model that does not run without its weights. `left_out` are rows that no split has.
 
     `records` counts the user's rows in each split, which may have been joined or split into the encoded ones.
     """
@@ -82,7 +84,7 @@ def prepare_rows(
     report.labels = task.labels
 
     prober, limits, probed = _probe(task, splits, report, found)
-    found += task.fit_budget(limits, prober)
+    found += task.resolve_max_lengths(limits, prober)
     encoded = {split: task.encode(rows, cache) for split, rows in splits.items()}
     splits = {split: rows for split, (rows, _) in encoded.items()}
     report.lengths = length_histograms(task, splits[main])
@@ -133,7 +135,7 @@ def _read(
         rows = without(rows, malformed)
         not_numbers = task.numbers.read(rows) if len(rows) else []
         rows = without(rows, not_numbers)
-        rows, unwanted = task.sift(rows, cache)
+        rows, unwanted = task.normalise_labels(rows, cache)
         violations += [*malformed, *not_numbers, *unwanted]
         rows = without(rows, unwanted)
         splits |= hold_out(rows, data, task.grouped_by) if split == "train" and holds_out else {split: rows}
@@ -141,13 +143,13 @@ def _read(
 
 
 def _require_rows(splits: dict[str, Rows], violations: list[Violation], config: Config, found: list[Finding]) -> None:
-    """Stop without rows in the first split. Another that has lost all of its rows is only not scored."""
+    """Raises if the first split is empty. Any other empty split is dropped, with a warning."""
     for nth, (split, rows) in enumerate(list(splits.items())):
         if len(rows):
             continue
         message = f"no row of {rows.source.file} is left for the {split} split"
         if nth == 0:
-            reasons = judge(violations, rows, count_rows(violations), config.checks)
+            reasons = apply_bad_row_policy(violations, rows, count_rows(violations), config.checks)
             raise SafetrainError.of(*reasons, Finding("empty-data", "error", message, "see why its rows were left out"))
         found.append(Finding("empty-data", "warning", f"{message}, so it is not scored"))
         del splits[split]
@@ -198,7 +200,7 @@ def _account(
     """Count each split's rows in the report, and turn the violations into findings."""
     gone = left_out(violations)
     total = count_rows(gone) + sum(map(len, records.values()))
-    findings = judge(violations, next(iter(splits.values())), total, config.checks)
+    findings = apply_bad_row_policy(violations, next(iter(splits.values())), total, config.checks)
     refused = any(finding.severity == "error" for finding in findings)
     for split, rows in records.items():
         own = [violation for violation in gone if violation.split == split]

@@ -20,7 +20,7 @@ from safetrain.distributed.blame import NETWORK_ADVICE
 from safetrain.distributed.comparison import disagreements
 from safetrain.distributed.heartbeat import HANDSHAKE
 from safetrain.findings import Finding, refusal
-from safetrain.models.weights import Built
+from safetrain.models.weights import LoadedModel
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.zero_config import read_own
 from safetrain.training.job import Job
@@ -53,7 +53,7 @@ def compare_commands(session: Session) -> None:
     )
 
 
-def compare_models(session: Session, job: Job, built: Built) -> None:
+def compare_models(session: Session, job: Job, built: LoadedModel) -> None:
     spec = job.task.spec
     config = {f"the model's {key}": str(value) for key, value in spec.config.to_dict().items() if key[0] != "_"}
     facts = {**config, "the model's weights": built.fingerprint}
@@ -65,7 +65,7 @@ def compare_models(session: Session, job: Job, built: Built) -> None:
 
 def _compare(session: Session, facts: Mapping[str, str]) -> None:
     differing = disagreements(session.group.exchange(facts))
-    with session.together() as found:
+    with session.collective_checks() as found:
         found += differing
 
 
@@ -94,7 +94,7 @@ def require_shared_storage(session: Session) -> None:
             name = str(token.relative_to(folder.path))
         token = folder.path / session.group.exchange(name)[0]
         blind = tuple(rank for rank, seen in enumerate(session.group.exchange(_appears(token, session))) if not seen)
-    with session.together() as found:
+    with session.collective_checks() as found:
         if blind:
             message = f"the run folder {folder.path} is not shared: a file that rank 0 wrote there cannot be seen"
             why = f"strategy={session.config.strategy.name} shards the run, and shards must be saved in one place"

@@ -15,7 +15,7 @@ from safetrain.config.record import decisive
 from safetrain.data.cache import cache_key
 from safetrain.findings import Finding, refusal, usage_error
 from safetrain.findings.text import listed, override, shorten
-from safetrain.models.weights import Built
+from safetrain.models.weights import LoadedModel
 from safetrain.training.checkpoint.store import MANIFEST, Checkpoint, DamagedError, checkpoints_in
 from safetrain.training.job import Job
 
@@ -37,7 +37,7 @@ class Start:
         return int(self.state["step"]) if self.state else 0
 
 
-def facts_of(session: Session, job: Job, built: Built) -> Facts:
+def facts_of(session: Session, job: Job, built: LoadedModel) -> Facts:
     """What decides the result. Nothing here depends on a library's version or on where a file is."""
     tokenizer = job.task.spec.tokenizer
     facts = {
@@ -59,7 +59,7 @@ def facts_of(session: Session, job: Job, built: Built) -> Facts:
 
 def find_start(session: Session, job: Job, facts: Facts) -> Start:
     start = Start()
-    with session.together() as found:
+    with session.collective_checks() as found:
         if session.world.is_main:
             start = _decide(session, job, facts, found)
     state, finished = session.group.exchange([start.state, start.finished])[0]
@@ -140,7 +140,7 @@ def _newest_whole(candidates: list[Path], found: list[Finding]) -> Checkpoint:
             )
         return checkpoint
     why = "; ".join(f"in {path.name}, {harm}" for path, harm in damage.items())
-    raise refusal("checkpoint-damaged", f"no checkpoint in {candidates[0].parent} is whole", _AFRESH, why)
+    raise refusal("checkpoint-damaged", f"every checkpoint in {candidates[0].parent} is damaged", _AFRESH, why)
 
 
 def _compare(stored: Facts, now: Facts, place: Path, accepts_data: bool) -> list[Finding]:

@@ -25,14 +25,14 @@ from safetrain.findings.text import listed
 from safetrain.models.custom_code import custom_collator
 from safetrain.models.memory import release_memory
 from safetrain.models.parameter_patterns import matching
-from safetrain.models.weights import Built, build_model
+from safetrain.models.weights import LoadedModel, build_model
 from safetrain.strategies.base import Strategy
 from safetrain.strategies.choose import layer_drop, strategy_class, strategy_name
 from safetrain.strategies.hardware import Hardware, choose_hardware, unused_gpus
 from safetrain.strategies.zero_config import strategy_options
 from safetrain.training.callbacks import Callback, build_callbacks
 from safetrain.training.checkpoint.manager import whole_tensors
-from safetrain.training.dry_run import rehearse, rehearse_without_weights
+from safetrain.training.dry_run import dry_run_steps, dry_run_without_weights
 from safetrain.training.fast_paths import paths
 from safetrain.training.fast_paths.paths import FastPaths
 from safetrain.training.fast_paths.verification import Verifier
@@ -51,7 +51,7 @@ class Preflight:
     prepared: Prepared
     job: Job
     hardware: Hardware
-    built: Built | None
+    built: LoadedModel | None
     make_optimizer: OptimizerFactory
     callbacks: list[Callback]
     candidates: FastPaths = field(default_factory=FastPaths)
@@ -71,7 +71,7 @@ class Preflight:
 
 
 def prepare_data(session: Session) -> Prepared:
-    with session.together() as found:
+    with session.collective_checks() as found:
         prepared = prepare_rows(session.config, session.locations, session.reporter.report, found, session.purpose)
     task = prepared.task
     budgets = {"data.max_length": task.budget.source, "data.max_target_length": task.budget.target}
@@ -84,7 +84,7 @@ def prepare_data(session: Session) -> Prepared:
 
 def run_preflight(session: Session) -> Preflight:
     hardware = _settle_layout(session)
-    with session.together():
+    with session.collective_checks():
         make_optimizer = OptimizerFactory.of(session.config.optimizer, session.config.train)
         callbacks = build_callbacks(session.config.callbacks) if session.purpose == "train" else []
     prepared = prepare_data(session)
@@ -93,7 +93,7 @@ def run_preflight(session: Session) -> Preflight:
     kind = strategy_class(config.strategy.name)
     trains = task.purpose == "train"
     budget = int(config.train.micro_batch_tokens) * len(hardware.replicas)
-    with session.together() as found:
+    with session.collective_checks() as found:
         own = custom_collator(config.collator, task.spec.tokenizer)
         built = build_model(task.spec, task.head, config)
         collate = Collator(task, prepared.limits) if own is None else CustomCollator(own, task, built.model)
@@ -150,7 +150,7 @@ def _check_selection(job: Job) -> None:
         )
 
 
-def _untrained(built: Built) -> list[Finding]:
+def _untrained(built: LoadedModel) -> list[Finding]:
     """Weights that the checkpoint lacks would make scores and predictions noise."""
     if not built.new_weights or any(finding.code == "weights-not-loaded" for finding in built.findings):
         return []
@@ -160,12 +160,12 @@ def _untrained(built: Built) -> list[Finding]:
 
 def _settle_layout(session: Session) -> Hardware:
     """Devices and strategy come first, so that a fault in them does not wait for the data to be tokenised."""
-    with session.together() as found:
+    with session.collective_checks() as found:
         asked = session.config.device
         hardware = choose_hardware(session.config, session.world)
         session.config = _resolved(session.config, hardware)
         kind = strategy_class(session.config.strategy.name)
-        found += kind.vet(session.config, hardware)
+        found += kind.check_config(session.config, hardware)
         found += unused_gpus(asked, hardware)
     session.device_count = hardware.device_count
     session.reporter.report.devices = session.group.exchange(str(hardware.device))
@@ -203,7 +203,7 @@ def check_disk(session: Session, preflight: Preflight, resumes: bool) -> None:
     findings = (
         disk_space(preflight.job, preflight.built.model, session.folder, resumes) if session.world.is_main else []
     )
-    with session.together() as found:
+    with session.collective_checks() as found:
         found += findings
 
 
@@ -213,18 +213,18 @@ def dry_run(session: Session, preflight: Preflight) -> None:
         return
     job = preflight.job
     session.group.activity.enter(DRY_RUN)
-    with session.together():
+    with session.collective_checks():
         if preflight.prepared.prober is not None:
-            rehearse_without_weights(job, preflight.prepared.prober)
+            dry_run_without_weights(job, preflight.prepared.prober)
     strategy = verified_strategy(session, preflight)
-    findings = rehearse(job, strategy)
+    findings = dry_run_steps(job, strategy)
     for _ in whole_tensors(strategy) if strategy.shards_state and job.config.checkpoint.keep else ():
         session.group.activity.tick()
     save_model(session, job, strategy, name=None)
     strategy.close()
     del strategy
     release_memory()
-    with session.together() as found:
+    with session.collective_checks() as found:
         found += findings
     session.reporter.report.dry_runs = ["passed"] * session.world.size
     session.reporter.summarise([("dry run", "passed" if session.world.size == 1 else "passed on every rank")])
@@ -237,7 +237,7 @@ def verified_strategy(session: Session, preflight: Preflight, weights: Callable[
     job.fast, findings = verifier.choose(preflight.candidates)
     if job.task.purpose == "train":
         session.largest_batch = job.largest_micro_batch // len(preflight.hardware.replicas)
-    with session.together() as found:
+    with session.collective_checks() as found:
         found += findings
     names = [text for name, text in paths.DESCRIPTIONS.items() if getattr(job.fast, name)]
     if names:

@@ -21,7 +21,11 @@ _SHOWN_CHARACTERS = 400
 
 def length_histograms(task: BaseTask, rows: Rows) -> dict[str, dict[str, list[int]]]:
     sides = {"tokens": (FULL_LENGTH, "input_ids")} if "input_ids" in rows.columns else {}
-    sides |= {"target tokens": (FULL_TARGET_LENGTH, "labels")} if task.has_targets and "labels" in rows.columns else {}
+    sides |= (
+        {"target tokens": (FULL_TARGET_LENGTH, "labels")}
+        if task.has_decoder_labels and "labels" in rows.columns
+        else {}
+    )
     histograms = {}
     for side, (uncut, column) in sides.items():
         lengths = rows.measure(uncut, lambda array: array) if uncut in rows.columns else rows.lengths(column)
@@ -44,7 +48,7 @@ def encoded_example(task: BaseTask, rows: Rows) -> str | None:
     ids = row["input_ids"]
     labels = row.get("labels")
     trained = np.zeros(len(ids), bool)
-    if labels is not None and task.head.labels_per_token and not task.has_targets:
+    if labels is not None and task.head.labels_per_token and not task.has_decoder_labels:
         trained = labels != IGNORED
     elif labels is not None and task.head.targets == "span":
         trained[labels[0] : labels[1] + 1] = True
@@ -69,9 +73,7 @@ def review(task: BaseTask, rows: Rows, outputs: Outputs) -> tuple[list[dict[str,
         for name in sorted(wanted | found)
     ]
     mistakes = []
-    for index in heapq.nlargest(
-        _MISTAKES, (i for i in answers if answers[i].badness > 0), lambda i: answers[i].badness
-    ):
+    for index in heapq.nlargest(_MISTAKES, (i for i in answers if answers[i].error > 0), lambda i: answers[i].error):
         place = rows.example(index)
         answer = answers[index]
         texts = {"input": _input(task, rows, index), "expected": answer.expected, "given": answer.given}

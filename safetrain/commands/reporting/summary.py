@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from safetrain.commands.preflight.preparation import Prepared
 from safetrain.findings.text import counted, listed
-from safetrain.models.weights import Built
+from safetrain.models.weights import LoadedModel
 from safetrain.strategies.hardware import Hardware
 from safetrain.training.job import Job
 
@@ -33,7 +33,7 @@ def _limits(prepared: Prepared) -> Iterator[str]:
     task = prepared.task
     limits = prepared.limits
     sides = [("tokens", task.sequences(prepared.main), limits.max_length, task.budget.source)]
-    if task.has_targets and task.labelled:
+    if task.has_decoder_labels and task.labelled:
         sides.append(("target tokens", ["labels"], limits.max_target_length, task.budget.target))
     for what, columns, limit, budget in sides:
         longest = max(int(rows.lengths(column).max()) for rows in prepared.splits.values() for column in columns)
@@ -44,7 +44,7 @@ def _limits(prepared: Prepared) -> Iterator[str]:
         yield f"{words.limit:,} token ids"
 
 
-def describe_training(job: Job, built: Built, hardware: Hardware) -> Lines:
+def describe_training(job: Job, built: LoadedModel, hardware: Hardware) -> Lines:
     config = job.config
     parameters = list(built.model.parameters())
     trains = job.task.purpose == "train"

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from safetrain.models.calling import Forward, call, map_tensors, tensors_of
 from safetrain.models.probing.copying import set_training, sharing_weights, weightless
-from safetrain.models.probing.watch import FarEnough, Lookup, Loss, Watch
+from safetrain.models.probing.watch import BoundsCheckMode, Lookup, Loss, StopForward
 from safetrain.models.randomness import random_state_kept
 
 _KEPT_LAYERS = 2
@@ -58,12 +58,12 @@ class ModelCopy:
         """With `positions`, the names for a tuple's items, each lookup is traced to the inputs that feed it."""
         batch = self.placed(batch)
         followed = {} if positions is None else tensors_of(batch, positions)
-        watch = Watch(self.names, followed, self.real, most_lookups)
+        watch = BoundsCheckMode(self.names, followed, self.real, most_lookups)
         output = None
         try:
             with torch.no_grad(), random_state_kept(gpus=self.real), _silence(), watch:
                 output = self.call(batch)
-        except FarEnough:
+        except StopForward:
             pass
         except Exception as error:  # Whatever the model raises is the result of the experiment.
             return Pass(watch.lookups, watch.losses, error.with_traceback(None))

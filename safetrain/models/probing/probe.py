@@ -39,7 +39,7 @@ def find_limits(prober: Prober, inputs: Iterable[str], context_length: int | Non
     around_context = (context_length + 1, 2 * context_length) if context_length else ()
     tries = sorted({_USUAL_TRY, *(n for n in around_context if SHORT < n <= _LONGEST_TRY)})
     length = length_bound(lambda n: _try(prober, LENGTH, n), tries)
-    has_targets = prober.config.is_encoder_decoder and prober.head.writes_words
+    has_targets = prober.config.is_encoder_decoder and prober.head.is_lm_head
     target_length = length_bound(lambda n: _try(prober, TARGET_LENGTH, n), tries) if has_targets else None
     pad = getattr(prober.config, "pad_token_id", None)
     padding_is_free = length is not None and pad is not None and _runs_padded(prober, length.limit, pad)
@@ -54,7 +54,7 @@ def stated_limits(prober: Prober, context_length: int | None) -> Limits:
         "input_ids": words,
         "token_type_ids": getattr(config, "type_vocab_size", None),
         "labels": words
-        if prober.head.writes_words
+        if prober.head.is_lm_head
         else prober.head.targets in ("class", "tags") and prober.config.num_labels,
     }
     values = {name: Bound(size, size=size) for name, size in sizes.items() if size}

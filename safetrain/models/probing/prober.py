@@ -58,7 +58,7 @@ class Prober:
         """One valid row of the given size."""
         ids = self._tokens(length)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self.extra_inputs}
-        if self.head.writes_words:
+        if self.head.is_lm_head:
             inputs["labels"] = self._tokens(target_length if self.config.is_encoder_decoder else length)
         elif self.head.targets == "scores":
             inputs["labels"] = torch.zeros(1, self.config.num_labels)

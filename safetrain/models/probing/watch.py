@@ -23,16 +23,16 @@ _LARGEST_RESULT = 1 << 27
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 # What comes out of these is the weights' doing, and no longer the inputs'.
 _LAYERS = ("embedding", "embedding_bag", "linear", "addmm", "scaled_dot_product_attention", "conv1d", "conv2d", "lstm")
-YES_OR_NO_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
-_LOSSES = (*CLASS_LOSSES, *YES_OR_NO_LOSSES, "mse_loss", "l1_loss", "smooth_l1_loss")
+BCE_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
+_LOSSES = (*CLASS_LOSSES, *BCE_LOSSES, "mse_loss", "l1_loss", "smooth_l1_loss")
 
 
 @dataclass(frozen=True)
 class Lookup:
     """`table` is None for a tensor that the model computed and so has no name.
 
-    `sources` are the inputs that the indices come from. A `direct` lookup takes its one source as it stands, into a
-    table whose size no batch changes.
+    `sources` are the inputs that the indices come from. `direct` means that the indices are one unmodified
+    input, and that the table's size is fixed.
     """
 
     table: str | None
@@ -67,11 +67,11 @@ class OverrunError(IndexError):
         self.lookup = lookup
 
 
-class FarEnough(BaseException):
+class StopForward(BaseException):
     """The pass was valid as far as it went. Going on would cost too much memory, or show nothing new."""
 
 
-class Watch(TorchFunctionMode):
+class BoundsCheckMode(TorchFunctionMode):
     def __init__(
         self, names: Mapping[int, str], inputs: Mapping[str, Tensor], computes: bool, most_lookups: int | None = None
     ) -> None:
@@ -128,7 +128,7 @@ class Watch(TorchFunctionMode):
         if counted.numel() and (lowest < 0 or highest >= size):
             raise OverrunError(self.lookups[-1])
         if len(self.lookups) == self._most:
-            raise FarEnough
+            raise StopForward
 
 
 def _shape_of_arithmetic(func: Callable[..., Any], argument: Argument) -> Sequence[int] | None:
@@ -172,6 +172,6 @@ def _product(left: Tensor, right: Tensor | None) -> Sequence[int] | None:
 
 def _zeros(shape: Sequence[int]) -> Tensor:
     if math.prod(shape) > _LARGEST_RESULT:
-        raise FarEnough
+        raise StopForward
     # numpy's zeros cost nothing until they are touched, and most of these never are.
     return torch.from_numpy(np.zeros(tuple(shape), np.float32))

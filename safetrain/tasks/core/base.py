@@ -1,4 +1,4 @@
-"""What a task provides. The methods stand in the order in which a run calls them."""
+"""What a task provides. The methods go from reading rows, through batches and the loss, to scores."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -45,17 +45,21 @@ class Scored:
 
 @dataclass(frozen=True)
 class Answer:
-    """`badness` is 0 for a right answer, and larger for a worse one. `wanted` and `found` are pairs of a class and a
-    thing of that class, from which each class is scored."""
+    """One prediction beside its reference. `error` is 0 for a right one, and larger for a worse one.
+
+    `wanted` and `found` are the reference's and the prediction's (class, item) pairs, for the scores of each class.
+    """
 
     expected: str
     given: str
-    badness: float
+    error: float
     wanted: frozenset[tuple[str, Any]] = frozenset()
     found: frozenset[tuple[str, Any]] = frozenset()
 
 
 class BaseTask(ABC):
+    """Says what a row is and what its loss is. Every built-in task, and the public `Task`, derives from it."""
+
     name: ClassVar[str]
     head: ClassVar[Head]
     # The keys under `data.` that mean something to this task and not to all.
@@ -91,6 +95,7 @@ class BaseTask(ABC):
         """The settings, such as data.text, that name the columns."""
 
     def roles(self, source: Source) -> dict[str, Role]:
+        """Says which of the source's columns are read, under which name and as what type."""
         data = self.config.data
         if self.tokenised:
             return input_roles(source, [name for name in self.input_names if name != "labels"])
@@ -101,22 +106,22 @@ class BaseTask(ABC):
                 roles[name] = Role((find_column(source, f"data.{name}", column),), "text")
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
-        """The rows with their labels in final form, and violations to leave out before any are held out."""
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+        """Returns the rows with their final labels, and those to drop before the validation split is held out."""
         return rows, []
 
     @abstractmethod
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         """Fit the model's config and tokenizer to the data. The limits are probed afterwards."""
 
-    def fit_budget(self, limits: Limits, prober: Prober) -> list[Finding]:
-        self.budget, findings = find_budget(self.config.data, limits, self.has_targets)
+    def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
+        self.budget, findings = find_budget(self.config.data, limits, self.has_decoder_labels)
         return findings
 
     @property
-    def has_targets(self) -> bool:
+    def has_decoder_labels(self) -> bool:
         """Whether `labels` is a sequence of its own, with its own length."""
-        return self.head.writes_words and bool(self.spec.config.is_encoder_decoder)
+        return self.head.is_lm_head and bool(self.spec.config.is_encoder_decoder)
 
     @cached_property
     def tokenizer_key(self) -> str:
@@ -142,7 +147,7 @@ class BaseTask(ABC):
         """Settle whatever depends on the final rows of the first split."""
 
     def show(self, rows: Rows) -> str | None:
-        """One encoded row for people, where it is not plain what is trained."""
+        """Renders one encoded row to show which tokens get a loss, or returns None where that is obvious."""
         return None
 
     def sequences(self, rows: Rows) -> list[str]:
@@ -158,12 +163,12 @@ class BaseTask(ABC):
         return [name for name in lists if name != "labels" or self.head.labels_per_token]
 
     def lengths(self, rows: Rows) -> Ints:
-        """A row for each row, and a column for each side that is padded separately."""
-        sides = ("input_ids", "labels")[: 1 + (self.has_targets and "labels" in rows.columns)]
+        """Returns the token counts, with shape (rows, sequences that are padded separately)."""
+        sides = ("input_ids", "labels")[: 1 + (self.has_decoder_labels and "labels" in rows.columns)]
         return np.stack([rows.lengths(name) for name in sides], axis=1)
 
     def shapes(self, rows: Rows) -> Ints:
-        """A number for each row. Where padding would change a row's output, only rows with equal ones share a batch."""
+        """Returns a group id for each row. Only rows of one group share a batch, for models that padding affects."""
         return np.zeros(len(rows), np.int64)
 
     def example(self, rows: Rows, index: int, seed: Sequence[int]) -> Encoded:
@@ -206,7 +211,7 @@ class BaseTask(ABC):
         return self.batch_of(*self.pad([self.example(rows, int(index), seed) for index in indices]), rows, indices)
 
     def batch_of(self, arrays: Mapping[str, NDArray[Any]], tokens: Ints, rows: Rows, indices: Ints) -> Batch:
-        """Scores count every row alike and smooth nothing, so that they compare between runs."""
+        """Builds a `Batch`. Row weights and label smoothing apply only to the train split."""
         extra = {name: self.numbers.of(name, rows, indices) for name in self.numbers.inputs or ()}
         inputs = {name: torch.from_numpy(array) for name, array in (extra | dict(arrays)).items()}
         counts = self.count_targets(arrays)
@@ -220,7 +225,7 @@ class BaseTask(ABC):
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = dict(batch.inputs)
-        if "labels" in inputs and not batch.weights["labels"]:
+        if "labels" in inputs and not batch.term_weights["labels"]:
             # The mean over no targets is NaN, and NaN times zero is NaN.
             inputs["labels"] = inputs["labels"].clamp(min=0)
         return inputs | ({"use_cache": False} if "use_cache" in self.input_names else {})
@@ -232,7 +237,7 @@ class BaseTask(ABC):
         """
         output = model(**self.model_inputs(batch))
         if batch.row_factors is None or isinstance(output, TokenScores):
-            return {name: output.loss.float() * weight for name, weight in batch.weights.items()}, output
+            return {name: output.loss.float() * weight for name, weight in batch.term_weights.items()}, output
         losses = self._usual_losses(output.logits, batch.inputs["labels"], batch.smoothing)
         return {"labels": (losses * to_device(batch.row_factors, losses.device)).sum()}, output
 
@@ -245,7 +250,7 @@ class BaseTask(ABC):
         """Returns the mean loss of a batch as the model computes it, and as it follows from the model's logits."""
         output = model(**self.model_inputs(batch))
         counts = self.count_targets({"labels": batch.inputs["labels"].numpy()})
-        if counts is None or not counts.any() or not batch.weights["labels"]:
+        if counts is None or not counts.any() or not batch.term_weights["labels"]:
             return None, 0.0
         usual = self._usual_losses(output.logits, batch.inputs["labels"], 0.0).sum() / counts.sum()
         return float(output.loss), float(usual)
@@ -259,11 +264,12 @@ class BaseTask(ABC):
         return outputs
 
     def loss_terms(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
+        """Returns each term of the loss as a sum over the batch. The strategy divides it by its weight."""
         return self.forward(model, batch)[0]
 
     @abstractmethod
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
-        """`in_lockstep` says that every forward pass is a collective, which matters to generation."""
+        """Evaluates a batch. `in_lockstep` says that every forward pass is a collective, as under FSDP."""
 
     @abstractmethod
     def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:

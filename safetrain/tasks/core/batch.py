@@ -39,7 +39,8 @@ class Batch:
         return self.host_inputs or self.inputs
 
     @property
-    def weights(self) -> dict[str, float]:
+    def term_weights(self) -> dict[str, float]:
+        """This batch's share of each loss term's denominator, like Trainer's `num_items_in_batch`."""
         return {name: float(each.sum()) for name, each in self.row_weights.items()}
 
     @property

@@ -110,10 +110,10 @@ class MediaClassification(Classification):
             roles["label"] = Role(self.label_columns(source, ()), "class")
         return roles
 
-    def sift(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
+    def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         pattern = self.config.data.label_pattern
         if not self.labelled or pattern is None:
-            return super().sift(rows, cache)
+            return super().normalise_labels(rows, cache)
 
         def labels(batch: pa.RecordBatch) -> pa.Array:
             found = (re.search(pattern, Path(name or "").name) for name in batch["label"].to_pylist())

@@ -131,8 +131,10 @@ class CheckpointManager:
 
 def whole_tensors(strategy: Strategy) -> Iterator[tuple[str, Tensor]]:
     """A collective. Frozen weights are left out, and tied ones come once."""
-    for part, name in {part: name for name, part in reversed(strategy.own_state(frozen_too=False).items())}.items():
-        yield f"weights/{name}", strategy.whole(part).detach()
+    for part, name in {
+        part: name for name, part in reversed(strategy.local_state_dict(frozen_too=False).items())
+    }.items():
+        yield f"weights/{name}", strategy.full_tensor(part).detach()
     for name, tensor in strategy.optimizer_state():
         yield f"optimizer/{name}", tensor
 

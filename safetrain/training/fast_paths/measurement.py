@@ -76,7 +76,7 @@ def measure(job: Job, strategy: Strategy, run: Pass) -> Measurement:
 
     strategy.set_training(False)
     with ExitStack() as stack:
-        if task.head.reads_text and not task.has_targets:
+        if task.head.reads_text and not task.has_decoder_labels:
             stack.enter_context(_recording_last_layer(strategy.model, hidden))
         if run.noise:
             stack.enter_context(_adding_noise(strategy.model, run.noise))
@@ -88,7 +88,7 @@ def measure(job: Job, strategy: Strategy, run: Pass) -> Measurement:
 
 
 def _total_weights(batches: list[Batch]) -> dict[str, float]:
-    return {name: sum(batch.weights[name] for batch in batches) or 1 for name in batches[0].weights}
+    return {name: sum(batch.term_weights[name] for batch in batches) or 1 for name in batches[0].term_weights}
 
 
 def _forward(strategy: Strategy, compute: ComputeTerms, batches: list[Batch]) -> Tensor:

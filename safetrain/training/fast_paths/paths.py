@@ -113,7 +113,7 @@ def install(model: HfModel, task: BaseTask, config: Config) -> FastPaths:
     if layers:
         packing.install(layers)
     on_gpu = config.device == "cuda"
-    head = target_head.install(model) if task.head.writes_words and not task.has_targets else None
+    head = target_head.install(model) if task.head.is_lm_head and not task.has_decoder_labels else None
     has_flash = on_gpu and config.train.precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
     return FastPaths(
         length_sorted=trains,

@@ -98,7 +98,7 @@ class Verifier:
     def _cropped(self, batch: Batch) -> Batch:
         """Cuts a language model's rows short. All logits of even the shortest rows may not fit in memory."""
         task = self._job.task
-        is_language_model = task.head.writes_words and task.uses_models_loss and not task.has_targets
+        is_language_model = task.head.is_lm_head and task.uses_models_loss and not task.has_decoder_labels
         if not is_language_model or batch.inputs["input_ids"].shape[1] <= _SHORT_ROW:
             return batch
         arrays = {
@@ -143,7 +143,7 @@ class Verifier:
         if self.strategy.hardware.half_dtype and not self._has_half_weights():
             exact = replace(run, autocast=False)
             result = self._attempt(exact)
-            if not self.strategy.largest(isinstance(result, Exception))[0]:
+            if not self.strategy.all_reduce_max(isinstance(result, Exception))[0]:
                 return _Reference(exact, result)
         return self._reference(run)
 
@@ -188,7 +188,7 @@ class Verifier:
         if name == "sparse_last_layer" and isinstance(result, Measurement):
             result = replace(result, hidden=None)
         why = self._objection(name, reference, result)
-        if not self.strategy.largest(why is not None)[0]:
+        if not self.strategy.all_reduce_max(why is not None)[0]:
             self._chosen = paths
         elif name != "length_sorted" or not _is_finite(reference.result) or isinstance(result, Exception):
             message = f"a fast path is switched off: {DESCRIPTIONS[name]}"
@@ -203,13 +203,13 @@ class Verifier:
         result = self._attempt(replace(run, backward=False, poison=True))
         skipped = isinstance(result, Measurement) and result.hidden is not None and result.hidden.isnan().any()
         passed = skipped and isinstance(result, Measurement) and result.loss.isfinite()
-        return not self.strategy.largest(not passed)[0]
+        return not self.strategy.all_reduce_max(not passed)[0]
 
     def _objection(self, name: str, reference: _Reference, fast: Measurement | Exception) -> str | None:
         """Returns why the path cannot be used, or None. It is a collective."""
         plain = reference.result
         distances = plain.distances(fast) if isinstance(plain, Measurement) and isinstance(fast, Measurement) else {}
-        if self.strategy.largest(any(distance > _NEGLIGIBLE[part] for part, distance in distances.items()))[0]:
+        if self.strategy.all_reduce_max(any(distance > _NEGLIGIBLE[part] for part, distance in distances.items()))[0]:
             self._measure_noise(reference)
         if isinstance(plain, Exception):
             return f"the plain pass to compare with raised {describe_error(plain)}"
