@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from safetrain.config.schema import Config
 from safetrain.findings import Finding, usage_error
 from safetrain.findings.text import counted, listed
 from safetrain.models.adapters import adapt, merge_saved_adapter
+from safetrain.models.constructor_values import restore_constructor_values
 from safetrain.models.hub import HfModel, adapter_base, fetching, hub_arguments, location
 from safetrain.models.parameter_patterns import matching
 from safetrain.models.spec import Head, ModelSpec
@@ -113,6 +115,9 @@ def instantiate(spec: ModelSpec, head: Head, dtype: torch.dtype) -> tuple[HfMode
         unfilled = dict.fromkeys(loading["missing_keys"], "is not in the checkpoint")
         for name, saved, wanted in loading["mismatched_keys"]:
             unfilled[name] = f"has the shape {tuple(saved)} in the checkpoint and {tuple(wanted)} in this model"
+        if spec.custom_class or settings.trust_remote_code:
+            construct = partial(model.__class__, copy.deepcopy(model.config), **settings.args)
+            restore_constructor_values(model, unfilled, construct)
         if base:
             frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
             model, filled = merge_saved_adapter(model, location(settings.name))

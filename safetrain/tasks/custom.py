@@ -1,19 +1,18 @@
 """`safetrain.Task`: the base class of a user's own task, which `task=module.Class` names."""
 
-import inspect
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+import xxhash
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cache import Cache
@@ -101,7 +100,15 @@ class Task(BaseTask):
     own_settings = frozenset()
     uses_models_loss = False
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_weights(type(self), name, value)
+        super().__setattr__(name, value)
+
     def __init_subclass__(cls) -> None:
+        for name, value in vars(cls).items():
+            _refuse_weights(cls, name, value)
+            if name in _RESERVED:
+                raise usage_error(f"{cls.__name__}.{name} has a name that safetrain.Task uses itself", "rename it")
         if hasattr(cls, "auto_class"):
             if cls.auto_class not in _HEADS:
                 raise usage_error(f"auto_class cannot be {cls.auto_class}", f"choose from {', '.join(_HEADS)}")
@@ -149,10 +156,11 @@ class Task(BaseTask):
             problems = pa.array([problem for _, problem in results], pa.large_string())
             return pa.record_batch({**{name: chunk[name] for name in (*ORIGIN, *roles)}, **columns, _PROBLEM: problems})
 
-        sources = [
-            Path(inspect.getfile(kind)).read_text("utf-8") for kind in type(self).__mro__ if issubclass(kind, Task)
-        ]
-        encoded = rows.derive(cache, (self.name, sources, self.tokenizer_key, self.max_length), encode_chunk)
+        # encode_row may depend on any code or file, so only its results can say whether the cache still holds.
+        digest = xxhash.xxh3_128()
+        for chunk in rows.chunks():
+            digest.update(encode_chunk(chunk).serialize())
+        encoded = rows.derive(cache, digest.hexdigest(), encode_chunk)
 
         def explain(index: int) -> Any:
             return encoded.example(index, detail=encoded.record(index, [_PROBLEM])[_PROBLEM])
@@ -257,3 +265,15 @@ class Task(BaseTask):
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         return {"prediction": only(outputs), "score": None}
+
+
+_OVERRIDABLE = {"configure_model", "encode_row", "compute", "compute_metrics", "metrics", "label_columns"}
+_OVERRIDABLE |= {"first_pass", "couple_rows"}
+_RESERVED = {name for name in [*dir(Task), *BaseTask.__annotations__] if not name.startswith("_")} - _OVERRIDABLE
+
+
+def _refuse_weights(task: type, name: str, value: Any) -> None:
+    tensors = value.parameters() if isinstance(value, nn.Module) else [value]
+    if any(isinstance(each, Tensor) and each.requires_grad for each in tensors):
+        message = f"{task.__name__}.{name} has weights, and only the model's are trained and saved"
+        raise usage_error(message, "move it into a model class (model._target_), or freeze it")

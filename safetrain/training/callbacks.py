@@ -82,12 +82,34 @@ def build_callbacks(settings: Iterable[str | Mapping[str, Any]]) -> list[Callbac
     entries = [{"_target_": each} if isinstance(each, str) else each for each in settings]
     callbacks = [build_subclass("callbacks", each, Callback) for each in entries]
     for callback in callbacks:
+        _check_events(type(callback))
         try:
             json.dumps(callback.state_dict())
         except TypeError as error:
             message = f"the state of {type(callback).__name__} cannot be saved: {error}"
             raise usage_error(message, "return numbers, text, lists and dicts from state_dict") from None
     return callbacks
+
+
+def _check_events(kind: type[Callback]) -> None:
+    """A misspelt event, or one of `TrainerCallback`, would never be called."""
+    events = [name for name in vars(Callback) if name.startswith("on_") and callable(getattr(Callback, name))]
+    for name in dir(kind):
+        if name.startswith("on_") and callable(getattr(kind, name)) and name not in events:
+            raise usage_error(f"{kind.__name__}.{name} would never be called", f"the events are {', '.join(events)}")
+
+
+class TrainableParameters:
+    """The optimizer and the strategy are set up once, so what is trained cannot change during a run."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._flags = [(name, parameter, parameter.requires_grad) for name, parameter in model.named_parameters()]
+
+    def require_unchanged(self) -> None:
+        for name, parameter, was_trained in self._flags:
+            if parameter.requires_grad != was_trained:
+                message = f"{name} was {'frozen' if was_trained else 'unfrozen'} after the optimizer was built"
+                raise usage_error(message, "set train.freeze, and train the next stage in a run of its own")
 
 
 class Callbacks:

@@ -10,7 +10,7 @@ from safetrain.distributed.signals import StopRequest
 from safetrain.findings import SafetrainError
 from safetrain.strategies.base import Strategy
 from safetrain.training.best import Best
-from safetrain.training.callbacks import Callbacks, Evaluation
+from safetrain.training.callbacks import Callbacks, Evaluation, TrainableParameters
 from safetrain.training.checkpoint.manager import CheckpointManager
 from safetrain.training.evaluation import GivenUpError, GiveUp, infer, metrics_of, rows_to_score
 from safetrain.training.job import Job
@@ -50,6 +50,7 @@ class Loop:
         every = job.config.eval.every
         interval = job.plan.steps_per_epoch if every == "epoch" else every
         prefetcher = Prefetcher(job, self.strategy.hardware.device)
+        trainable = TrainableParameters(self.strategy.model)
         self.stop.deferred = job.config.checkpoint.keep > 0
         self.callbacks.each(lambda callback: callback.on_train_begin(run))
         run.stop_requested = bool(self.strategy.all_reduce_max(run.stop_requested)[0])
@@ -64,6 +65,8 @@ class Loop:
                     break
                 clock = time.perf_counter()
                 was_last = False
+            if job.config.callbacks:
+                trainable.require_unchanged()
             step += 1
             result = self._step(step, prefetcher)
             self._step_seconds = time.perf_counter() - clock

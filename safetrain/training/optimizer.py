@@ -40,6 +40,7 @@ class OptimizerFactory:
         ):
             raise usage_error(f"{kind.__name__} has no weight decay", "remove train.weight_decay")
         arguments = arguments_of(settings)
+        arguments.pop("_partial_", None)  # Hydra's way to say that the parameters come later.
         arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
         return cls(kind, arguments, float(train.lr), train.weight_decay, train.lr_scale)
 

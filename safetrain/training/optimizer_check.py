@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from safetrain.findings import usage_error
+from safetrain.findings import refusal, usage_error
+from safetrain.findings.codes import INVALID_CONFIG
 from safetrain.findings.text import describe_error
 from safetrain.models.randomness import random_state_kept, seed_everything
 from safetrain.strategies import optimizer_state
@@ -27,8 +28,11 @@ def check_optimizer(
     try:
         whole = train()
     except Exception as error:  # The user's optimizer may raise anything.
-        fix = "check the keys under optimizer; it has to step without a closure"
-        raise usage_error(f"{name} cannot be used: {describe_error(error)}", fix) from None
+        tried = (
+            f"it was tried on small parameters of {' and '.join(map(str, sorted(dims)))} dimensions, like the model's"
+        )
+        fix = "correct its arguments under optimizer, or choose one that takes lr, all parameters and no closure"
+        raise refusal(INVALID_CONFIG, f"{name} cannot be used: {describe_error(error)}", fix, tried) from None
     if saves and not _gives(whole, partial(train, resume_at=_STEPS // 2)):
         message = f"{name} keeps state outside its `state` and `param_groups`, so a resumed run would differ"
         raise usage_error(message, "checkpoint.keep=0, or choose another optimizer")

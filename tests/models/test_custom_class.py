@@ -97,3 +97,23 @@ def test_question_answering_keeps_a_loss_of_the_models_own(safetrain, speller):
     own = safetrain(*command, f"{OWN}.DoubledSpanLoss").expect(0)
 
     assert own.steps[0]["loss"] == pytest.approx(2 * safetrain(*command).steps[0]["loss"], rel=0.05)
+
+
+def test_its_own_tensors_start_as_the_constructor_sets_them(safetrain, bert, reviews):
+    command = [f"model={bert}", f"{OWN}.OwnTensors", f"data={reviews}", "train.lr=0", "train.max_steps=1"]
+
+    trained = safetrain(*command).expect(0)
+    predicted = safetrain("predict", f"model={trained.model}", *command[1:3]).expect(0).predictions
+
+    assert trained.weights["scale"].tolist() == [2, 3, 4]
+    assert trained.weights["activation.weight"].tolist() == [0.75]
+    assert trained.weights["loss_fct.weight"].tolist() == [1, 5, 9]
+    assert min(each["score"] for each in predicted) > 0.99  # The offset, which no checkpoint holds, decides.
+
+
+def test_predict_needs_the_extra_inputs_of_training(safetrain, job, bert, reviews):
+    trained = safetrain(f"model={bert}", f"{OWN}.OptionalAge", "data=a.csv", "train.max_steps=1").expect(0)
+
+    outcome = safetrain("predict", f"model={trained.model}", f"{OWN}.OptionalAge", f"data={reviews}")
+
+    assert "age" in outcome.refused("missing-column")["message"]

@@ -1,5 +1,7 @@
 """What a user's own module holds."""
 
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -131,3 +133,45 @@ class StopOnTheLastRank(safetrain.Callback):
 class Unsaveable(safetrain.Callback):
     def state_dict(self):
         return {"weights": torch.ones(1)}
+
+
+class OwnTensors(hf.BertForSequenceClassification):
+    """`_init_weights` knows nothing of its tensors."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.scale = nn.Parameter(torch.tensor([2.0, 3.0, 4.0]))
+        self.activation = nn.PReLU(init=0.75)
+        self.loss_fct = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 5.0, 9.0]))
+        self.register_buffer("offset", torch.tensor([7.0, 0.0, -7.0]), persistent=False)
+        self.post_init()
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        logits = self.activation(super().forward(input_ids, attention_mask).logits * self.scale + self.offset)
+        loss = None if labels is None else self.loss_fct(logits, labels)
+        return hf.modeling_outputs.SequenceClassifierOutput(loss=loss, logits=logits)
+
+
+class OptionalAge(hf.BertForSequenceClassification):
+    def forward(self, input_ids, attention_mask, labels=None, age=None):
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+class TaskWithLayer(InBatchNegatives):
+    def configure_model(self, config):
+        self.head = nn.Linear(config.hidden_size, 1)
+
+
+class TaskWithPrefix(InBatchNegatives):
+    def encode_row(self, row):
+        return super().encode_row(row | {"source": f"{Path('prefix.txt').read_text()} {row['source']}"})
+
+
+class TrainersEvents(safetrain.Callback):
+    def on_epoch_end(self, run):
+        pass
+
+
+class Unfreeze(safetrain.Callback):
+    def on_step_end(self, run, result):
+        run.model.requires_grad_(True)

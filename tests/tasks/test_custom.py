@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers as hf
 
+from safetrain import SafetrainError, Task
 from tests.support import custom_code, faults, rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -153,8 +154,38 @@ def test_a_sweep_ranks_by_the_tasks_own_direction(safetrain, job):
         ("callbacks=[custom_task.PairwiseRanking]", "is not a subclass of Callback"),
         ("task=custom_callback.StopAtLoss", "is not a subclass of Task"),
         ("task=safetrain.Task", "has no auto_class"),
+        (f"callbacks={OWN}.TrainersEvents", "TrainersEvents.on_epoch_end would never be called"),
         ("task=ranking", "or module.Class"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(safetrain, job, setting, message):
     assert message in safetrain(*job, setting).expect(2).output
+
+
+def test_a_task_may_not_hold_weights_that_would_never_be_trained(safetrain, bert):
+    path = rows.write_jsonl(Path("a.jsonl"), rows.pairs(20))
+
+    outcome = safetrain(f"model={bert}", f"data={path}", f"task={OWN}.TaskWithLayer").expect(2)
+
+    assert "TaskWithLayer.head has weights" in outcome.output
+
+
+def test_a_task_may_not_replace_an_internal_method_by_accident():
+    with pytest.raises(SafetrainError, match=r"Mine\.score has a name that safetrain\.Task uses"):
+        type("Mine", (Task,), {"score": lambda self: 0})
+
+
+def test_the_cache_follows_whatever_encode_row_depends_on(safetrain, bert):
+    path = rows.write_jsonl(Path("a.jsonl"), rows.pairs(20))
+    for prefix in ("w7 w7", "w8 w8"):
+        Path("prefix.txt").write_text(prefix)
+
+        outcome = safetrain("prepare", f"model={bert}", f"data={path}", f"task={OWN}.TaskWithPrefix").expect(0)
+
+        assert prefix in outcome.report["example"]
+
+
+def test_a_callback_that_unfreezes_is_not_ignored(safetrain, bert, reviews):
+    outcome = safetrain(f"model={bert}", f"data={reviews}", "train.freeze=[bert]", f"callbacks={OWN}.Unfreeze")
+
+    assert "was unfrozen after the optimizer was built" in outcome.expect(2).output

@@ -66,7 +66,9 @@ def test_an_optimizer_of_ones_own_with_scaled_rates_and_frozen_layers(
 
 
 def test_arguments_reach_the_built_in_optimizer(safetrain, job, bert_classifier):
-    outcome = safetrain(*job, "train.optimizer=sgd", "optimizer.momentum=0.9", "train.lr=0.1").expect(0)
+    outcome = safetrain(
+        *job, "train.optimizer=sgd", "optimizer.momentum=0.9", "optimizer._partial_=true", "train.lr=0.1"
+    ).expect(0)
 
     expected = trained_plainly(bert_classifier, lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
     torch.testing.assert_close(outcome.weights, expected, atol=1e-6, rtol=0)

@@ -51,7 +51,7 @@ def describe_training(job: Job, built: LoadedModel, hardware: Hardware) -> Lines
     total = sum(p.numel() for p in parameters)
     trained = sum(p.numel() for p in parameters if p.requires_grad)
     facts = [f"{_size(total)} parameters"] + ([f"{_size(trained)} trained"] if trained < total and trains else [])
-    new = dict.fromkeys(name.rpartition(".")[0] for name in built.new_weights)
+    new = dict.fromkeys(name.rpartition(".")[0] or name for name in built.new_weights)
     facts += ["random weights"] if not config.model.pretrained else [f"new: {listed(new, 3)}"] if new else []
     yield "model", f"{config.model.name} ({built.architecture}; {'; '.join(facts)})"
     ranks = hardware.world.size

@@ -87,6 +87,8 @@ class BaseTask(ABC):
         self.keeps_custom_loss = False
         weight_column = config.data.weight if purpose == "train" else None
         self.numbers = RecordNumbers(weight_column, self.input_names if spec.custom_class else ())
+        if purpose != "train" and "model_class" in spec.preprocessing_config:
+            self.numbers.inputs = spec.preprocessing_config.get("extra_inputs", [])
         self.config = config
         self.config = config.updated({"task": self.name, **self.choose_columns(source)})
 
@@ -293,7 +295,11 @@ class BaseTask(ABC):
         chosen = self.config.data.model_dump(include={"text", "overlong", *self.own_settings}, exclude_defaults=True)
         budget = {"max_length": self.budget.source, "max_target_length": self.budget.target}
         own = (
-            {"model_class": self.config.model.target, "model_args": self.config.model.args}
+            {
+                "model_class": self.config.model.target,
+                "model_args": self.config.model.args,
+                "extra_inputs": self.numbers.inputs or [],
+            }
             if self.config.model.target
             else {}
         )

@@ -45,7 +45,7 @@ class RecordNumbers:
     _values: dict[tuple[str, str], dict[int, Floats]] = field(default_factory=dict)
 
     def roles(self, split: str, source: Source, taken: Mapping[str, Role]) -> dict[str, Role]:
-        """The first split decides which inputs there are. `taken` are the task's own columns."""
+        """Training's first split decides which inputs there are. `taken` are the task's own columns."""
         if self.inputs is None:
             used = {*taken, *(column for role in taken.values() for column in role.columns)}
             self.inputs = [name for name in self.arguments if name in source.columns and name not in used]
