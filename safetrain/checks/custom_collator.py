@@ -1,6 +1,6 @@
 """A user's own collator in the place of the task's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,10 @@ _FOUND_IN_THE_ROWS = ("split-leak", "suspicious-labels", "tokenizer-larger-than-
 class CustomCollator:
     """It gets all the rows of a step at once, under the step's seed, so the layout does not change what it makes."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any], task: BaseTask, model: nn.Module) -> None:
+    def __init__(
+        self, collate: Callable[[list[Any]], Any], task: BaseTask, model: nn.Module, allow: Collection[str]
+    ) -> None:
+        self._allow = allow
         self._collate = collate
         self._task = task
         self._checker = BatchChecker(CheckedModel(model, tokenizer=task.spec.tokenizer))
@@ -51,8 +54,7 @@ class CustomCollator:
             seed_everything(*seed, int(indices[0]))
             examples = self._examples(rows, indices, seed)
             collated, batch, violations = collate_and_check(self._checker, examples, self._collate)
-        allowed = self._task.config.checks.allow
-        errors = [each for each in violations if each.cause.severity == "error" and each.cause.code not in allowed]
+        errors = [each for each in violations if each.cause.severity == "error" and each.cause.code not in self._allow]
         if errors:
             raise SafetrainError.of(*findings_in_batch(errors, rows, indices))
         assert batch is not None

@@ -41,7 +41,7 @@ class AudioClassification(MediaClassification):
         self._is_fixed = short[self._main].shape == long[self._main].shape
         # An extractor with a fixed window cuts what is longer. Those that count it in frames take 100 a second.
         window = getattr(extractor, "chunk_length", None) or getattr(extractor, "max_length", math.inf) / 100
-        self._longest = round(min(self.config.data.max_seconds, window if self._is_fixed else math.inf) * self._rate)
+        self._longest = round(min(self.options.data.max_seconds, window if self._is_fixed else math.inf) * self._rate)
         self._frames_a_token = len(long[self._main]) / (_PROBED_SECONDS * _TOKENS_A_SECOND)
         self._shortest = {training: self._find_shortest(prober, training) for training in (False, True)}
         return []
@@ -72,7 +72,7 @@ class AudioClassification(MediaClassification):
     def encode_inputs(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         rows, violations = super().encode_inputs(rows, cache)
         sizes = rows.measure(SIZE, lambda array: array)
-        policy = self.config.data.overlong
+        policy = self.options.data.overlong
         one, many = (
             f"{subject} longer than {self._longest / self._rate:g} s"
             for subject in ("audio clip is", "audio clips are")
@@ -105,7 +105,7 @@ class AudioClassification(MediaClassification):
         if rate != self._rate:
             samples = resample_poly(samples, self._rate, rate).astype(np.float32)
         samples = (
-            samples[-self._longest :] if self.config.data.overlong == "truncate_left" else samples[: self._longest]
+            samples[-self._longest :] if self.options.data.overlong == "truncate_left" else samples[: self._longest]
         )
         return self._features(np.pad(samples, (0, max(self._shortest[split == "train"] - len(samples), 0))))
 

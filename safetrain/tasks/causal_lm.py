@@ -79,7 +79,7 @@ class CausalLM(BaseTask):
     _template: ChatTemplate | None = None
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
+        data = self.options.data
         target = None
         if self.tokenised:
             return self._without_blocks({})
@@ -109,17 +109,17 @@ class CausalLM(BaseTask):
         return chosen | block_setting(data, source, self.labelled)
 
     def _without_blocks(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        if self.config.data.block_size not in ("auto", 0):
+        if self.options.data.block_size not in ("auto", 0):
             raise usage_error("only plain text is joined into blocks", "remove data.block_size")
         return {**chosen, "data.block_size": 0}
 
     @property
     def _is_text(self) -> bool:
-        return not (self.tokenised or self._is_chat or self.config.data.target)
+        return not (self.tokenised or self._is_chat or self.options.data.target)
 
     def roles(self, source: Source) -> dict[str, Role]:
         roles = super().roles(source)
-        data = self.config.data
+        data = self.options.data
         if self.tokenised and self.labelled:
             roles["labels"] = Role(("labels",), "integers" if "labels" in source.columns else "absent")
         elif self._is_chat:
@@ -135,7 +135,7 @@ class CausalLM(BaseTask):
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         spec = self.spec
-        data = self.config.data
+        data = self.options.data
         if getattr(spec.config, "is_decoder", True) is False and spec.supports(MaskedLM.head):
             message = f"a {spec.config.model_type} model sees the tokens that it would be asked to predict"
             return [Finding("task-mismatch", "error", message, "task=masked_lm, or choose a decoder model")]
@@ -147,17 +147,17 @@ class CausalLM(BaseTask):
         ends = [self._template.end_of_turn if self._template else None, spec.tokenizer.eos_token_id]
         spec.stop_ids = tuple(token for token in ends if token is not None)
         if data.target and not self._is_chat and not self.tokenised and data.separator is None:
-            self.config = self.config.updated({"data.separator": _separator(next(iter(splits.values())))})
+            self.options = self.options.updated({"data.separator": _separator(next(iter(splits.values())))})
         return findings
 
     def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
-        data = self.config.data
+        data = self.options.data
         findings = super().resolve_max_lengths(limits, prober)
         findings += too_long("data.block_size", data.block_size, limits.length, limits)
         self._block_size = block_size(data, self.budget.source, limits)
         self._limit = limits.max_length
         if data.block_size == "auto":
-            self.config = self.config.updated({"data.block_size": self._block_size})
+            self.options = self.options.updated({"data.block_size": self._block_size})
         if not self.labelled and self._limit:  # A prompt must leave room for a token.
             self.budget = Budget(min(self.budget.source or self._limit, self._limit - 1))
         return findings
@@ -165,7 +165,7 @@ class CausalLM(BaseTask):
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if self.tokenised:
             return rows, []
-        data = self.config.data
+        data = self.options.data
         tokenizer = self.spec.require_tokenizer()
         if self._block_size:
             between = None if rows.source.is_plain_text else tokenizer.eos_token_id
@@ -191,7 +191,7 @@ class CausalLM(BaseTask):
 
     def _faults(self, rows: Rows) -> list[Violation]:
         budget = self.budget.source
-        policy = self.config.data.overlong
+        policy = self.options.data.overlong
         side = "chat" if self._is_chat else "text"
         bad = rows.measure(PROBLEM, pc.is_valid)
         violations = violations_at(
@@ -215,10 +215,10 @@ class CausalLM(BaseTask):
         return violations + violations_at(_NO_ANSWER, rows, empty & ~cut, rows.example)
 
     def begin(self, rows: Rows, limits: Limits) -> None:
-        if self.config.generate.max_new_tokens == "auto":
+        if self.options.generate.max_new_tokens == "auto":
             answers = "labels" in rows.columns and not self._is_text
             longest = int(rows.measure("labels", _count_targets).max()) if answers else None
-            self.config = self.config.updated({"generate.max_new_tokens": new_tokens(longest, limits.max_length)})
+            self.options = self.options.updated({"generate.max_new_tokens": new_tokens(longest, limits.max_length)})
 
     def show(self, rows: Rows) -> str | None:
         row = self.example(rows, 0, ())
@@ -241,7 +241,7 @@ class CausalLM(BaseTask):
         if self.labelled:
             return super().shapes(rows)
         lengths = rows.lengths("input_ids")
-        has_room = lengths + int(self.config.generate.max_new_tokens) <= (self._limit or np.inf)
+        has_room = lengths + int(self.options.generate.max_new_tokens) <= (self._limit or np.inf)
         return np.where(has_room & ("position_ids" in self.input_names), 0, lengths)
 
     def pad(self, examples: list[Encoded]) -> tuple[dict[str, NDArray[Any]], Ints]:
@@ -259,7 +259,7 @@ class CausalLM(BaseTask):
             sums, output = self.forward(model, batch)
             return Scored(sums, token_hits(output, batch.inputs["labels"][:, 1:]))
         width = batch.inputs["input_ids"].shape[1]
-        settings = self.config.generate
+        settings = self.options.generate
         room = max(min(int(settings.max_new_tokens), (self._limit or 2**31) - width), 1)
         options = {"max_new_tokens": room, "num_beams": settings.num_beams, "do_sample": False}
         generated = model.generate(**batch.inputs, **options, synced_gpus=in_lockstep)[:, width:].tolist()
@@ -280,7 +280,7 @@ class CausalLM(BaseTask):
         return {"prediction": tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids, "score": None}
 
     def preprocessing_config(self) -> dict[str, Any]:
-        return {**super().preprocessing_config(), "generate": self.config.generate.model_dump(), "chat": self._is_chat}
+        return {**super().preprocessing_config(), "generate": self.options.generate.model_dump(), "chat": self._is_chat}
 
 
 def _count_targets(labels: pa.Array) -> pa.Array:

@@ -38,7 +38,7 @@ class Classification(Labelled):
         return rows, self.unlabelled(rows)
 
     def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
-        declared = self.config.data.labels
+        declared = self.options.data.labels
         self.classes = find_classes(splits, declared, self.spec, self.head, self.tokenised)
         self.labels = self.classes.names
         set_classes(self.spec, self.labels)
@@ -62,7 +62,7 @@ class Classification(Labelled):
         return super().encode(rows, cache)
 
     def begin(self, rows: Rows, limits: Limits) -> None:
-        asked = self.config.train.class_weights
+        asked = self.options.class_weights
         names = self.classes.names
         if asked == "balanced" and self.purpose == "train":
             labels = rows.column("labels").to_numpy()

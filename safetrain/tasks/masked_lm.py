@@ -31,7 +31,7 @@ class MaskedLM(BaseTask):
     reported = (LOSS, PERPLEXITY, Metric("accuracy"))
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
+        data = self.options.data
         if self.tokenised:
             if data.block_size not in ("auto", 0):
                 raise usage_error("tokenised rows are never joined or cut", "remove data.block_size")
@@ -51,22 +51,24 @@ class MaskedLM(BaseTask):
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         tokenizer = self.spec.tokenizer
-        self.mask_id = self.config.data.mask_token_id
+        self.mask_id = self.options.data.mask_token_id
         if self.mask_id is None and tokenizer is not None:
             self.mask_id = tokenizer.mask_token_id
-        self.masks_rows = not self.config.collator and any("labels" not in rows.columns for rows in splits.values())
+        self.masks_rows = not self.options.has_custom_collator and any(
+            "labels" not in rows.columns for rows in splits.values()
+        )
         if self.masks_rows and self.mask_id is None:
             fix = "set data.mask_token_id to an id that no text uses"
             return [Finding("special-token-mismatch", "error", "there is no mask token to hide tokens with", fix)]
         return []
 
     def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
-        data = self.config.data
+        data = self.options.data
         findings = super().resolve_max_lengths(limits, prober)
         findings += too_long("data.block_size", data.block_size, limits.length, limits)
         self._block_size = 0 if self.tokenised else block_size(data, self.budget.source, limits)
         if not self.tokenised and data.block_size == "auto":
-            self.config = self.config.updated({"data.block_size": self._block_size})
+            self.options = self.options.updated({"data.block_size": self._block_size})
         words = limits.values.get("input_ids")
         if self.masks_rows and words and self.mask_id is not None and self.mask_id >= words.limit:
             message = f"the mask token has id {self.mask_id}, and the embedding matrix has {words.limit} rows"
@@ -97,7 +99,7 @@ class MaskedLM(BaseTask):
 
     def example(self, rows: Rows, index: int, seed: Sequence[int]) -> Encoded:
         row = super().example(rows, index, seed)
-        if "labels" in row or not self.labelled or self.config.collator:
+        if "labels" in row or not self.labelled or self.options.has_custom_collator:
             return row
         ids = row["input_ids"].astype(np.int64)
         eligible = self._is_word[ids] & (row.get("attention_mask", 1) != 0)
@@ -105,7 +107,7 @@ class MaskedLM(BaseTask):
             eligible &= rows.record(index, ["special_tokens_mask"])["special_tokens_mask"] == 0
         random = np.random.default_rng([*seed, index])
         draw, fate = random.random((2, len(ids)))
-        chosen = eligible & (draw < self.config.data.mask_probability)
+        chosen = eligible & (draw < self.options.data.mask_probability)
         if eligible.any() and not chosen.any():
             chosen[np.where(eligible, draw, 1).argmin()] = True  # A short row still teaches something.
         # BERT's recipe: of the chosen tokens 80% are masked, 10% replaced at random and 10% kept.

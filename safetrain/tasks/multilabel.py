@@ -50,7 +50,7 @@ class Multilabel(Labelled):
     _separator: str | None = None
 
     def label_columns(self, source: Source, taken: tuple[str, ...]) -> tuple[str, ...]:
-        given = self.config.data.label
+        given = self.options.data.label
         if isinstance(given, list):
             return tuple(find_column(source, "data.label", name) for name in given)
         return super().label_columns(source, taken)
@@ -87,16 +87,16 @@ class Multilabel(Labelled):
         flags = [cell for cell in cells if len(cell) == width > 1 and all(flag.lower() in _FLAGS for flag in cell)]
         if len(flags) <= len(cells) / 2:
             return None
-        names = declared_names(self.config.data.labels, self.spec) or [str(i) for i in range(width)]
+        names = declared_names(self.options.data.labels, self.spec) or [str(i) for i in range(width)]
         if len(names) != width:
             message = f"each row has {width} flags, and there are {len(names)} classes"
             raise refusal("task-mismatch", message, "list one name for each flag in data.labels")
         return names
 
     def _find_separator(self, rows: Rows, cells: list[list[str]]) -> str | None:
-        if self.config.data.label_separator is not None or any(len(cell) > 1 for cell in cells):
-            return self.config.data.label_separator
-        declared = set(declared_names(self.config.data.labels, self.spec) or ())
+        if self.options.data.label_separator is not None or any(len(cell) > 1 for cell in cells):
+            return self.options.data.label_separator
+        declared = set(declared_names(self.options.data.labels, self.spec) or ())
         texts = "".join({label for cell in cells for label in cell} - declared)
         found = [each for each in SEPARATORS if each in texts]
         if len(found) > 1:
@@ -114,7 +114,7 @@ class Multilabel(Labelled):
         return pa.array(map(split, labels.to_pylist()), TEXTS)
 
     def fit_head(self, splits: Mapping[str, Rows]) -> list[Finding]:
-        declared = self.config.data.labels or self._flag_names
+        declared = self.options.data.labels or self._flag_names
         self.classes = find_classes(splits, declared, self.spec, self.head, self.tokenised)
         self.labels = self.classes.names
         if len(self.labels) < 2:

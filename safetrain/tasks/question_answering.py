@@ -75,7 +75,7 @@ class QuestionAnswering(BaseTask):
     grouped_by = ["text_pair", "input_ids"]  # noqa: RUF012
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
+        data = self.options.data
         if self.tokenised:
             return {"data.label": data.label or list(_POSITIONS)}
         usual = named_pair(source.columns, QUESTIONS_AND_CONTEXTS) or (None, None)
@@ -90,7 +90,7 @@ class QuestionAnswering(BaseTask):
 
     def _answer_columns(self, source: Source) -> tuple[str, ...]:
         """The answers, and their offsets where those have a column of their own."""
-        given = self.config.data.label
+        given = self.options.data.label
         if isinstance(given, list):
             return tuple(find_column(source, "data.label", name) for name in given[:2])
         if given is not None and f"{given}.text" in source.columns:
@@ -132,7 +132,7 @@ class QuestionAnswering(BaseTask):
     def encode(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
         if self.tokenised:
             return rows.with_column("labels", _token_spans) if self.labelled else rows, []
-        data = self.config.data
+        data = self.options.data
         budget = self.budget.source
         tokenizer = self.spec.tokenizer
         stride = min(_USUAL_STRIDE, (budget or 3 * _USUAL_STRIDE) // 3) if data.stride == "auto" else data.stride

@@ -71,7 +71,7 @@ class Regression(Labelled):
     problem_type = "regression"
 
     def label_columns(self, source: Source, taken: tuple[str, ...]) -> tuple[str, ...]:
-        if self.config.data.label is not None:
+        if self.options.data.label is not None:
             return super().label_columns(source, taken)
         found = number_columns(source, taken)
         if len(found) != 1:
@@ -84,7 +84,7 @@ class Regression(Labelled):
             return rows, []
         column = rows.user_column("label")
         texts = rows.column("label").to_pylist()
-        data = self.config.data
+        data = self.options.data
         is_text = any(isinstance(cell, str) for cell in rows.source.sample(column))
         style = "point" if not is_text else decimal_style(texts) if data.decimal == "auto" else data.decimal
         if style is None:

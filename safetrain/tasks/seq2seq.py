@@ -41,7 +41,7 @@ class Seq2Seq(BaseTask):
     reported = (LOSS, Metric("token_accuracy"), Metric("bleu"), Metric("chrf"))
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
+        data = self.options.data
         if self.tokenised:
             return {"data.target": data.target or "labels"}
         if data.text is None and data.target is None and (pair := language_columns(source, data)):
@@ -54,16 +54,16 @@ class Seq2Seq(BaseTask):
     def roles(self, source: Source) -> dict[str, Role]:
         roles = super().roles(source)
         if self.tokenised and self.labelled:
-            roles["labels"] = Role((find_column(source, "data.target", self.config.data.target or ""),), "integers")
+            roles["labels"] = Role((find_column(source, "data.target", self.options.data.target or ""),), "integers")
         return roles
 
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         settle_start_and_end(self.spec)
-        self._first_token, findings = (None, []) if self.tokenised else set_languages(self.spec, self.config.data)
+        self._first_token, findings = (None, []) if self.tokenised else set_languages(self.spec, self.options.data)
         return findings
 
     def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
-        asked = self.config.generate.max_new_tokens
+        asked = self.options.generate.max_new_tokens
         return super().resolve_max_lengths(limits, prober) + too_long(
             "generate.max_new_tokens", asked, limits.target_length, limits
         )
@@ -72,14 +72,14 @@ class Seq2Seq(BaseTask):
         encoded, violations = super().encode(rows, cache)
         if not self.tokenised:
             violations += overlong_rows(
-                encoded, FULL_TARGET_LENGTH, self.budget.target, self.config.data.overlong, "target"
+                encoded, FULL_TARGET_LENGTH, self.budget.target, self.options.data.overlong, "target"
             )
         return encoded, violations
 
     def begin(self, rows: Rows, limits: Limits) -> None:
-        if self.config.generate.max_new_tokens == "auto":
+        if self.options.generate.max_new_tokens == "auto":
             longest = int(rows.lengths("labels").max()) if self.labelled else None
-            self.config = self.config.updated(
+            self.options = self.options.updated(
                 {"generate.max_new_tokens": new_tokens(longest, limits.max_target_length)}
             )
 
@@ -94,7 +94,7 @@ class Seq2Seq(BaseTask):
     @property
     def generation(self) -> dict[str, Any]:
         forced = {} if self._first_token is None else {"forced_bos_token_id": self._first_token}
-        return {**self.config.generate.model_dump(), **forced, "do_sample": False}
+        return {**self.options.generate.model_dump(), **forced, "do_sample": False}
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums: Mapping[str, Any] = {}
@@ -120,7 +120,7 @@ class Seq2Seq(BaseTask):
             return scores
         written = [text for _, text in outputs.values()]
         references = [[self._reference(rows, index) for index in outputs]]
-        splitter = "zh" if (self.config.data.target_lang or "").startswith("zh") else "13a"
+        splitter = "zh" if (self.options.data.target_lang or "").startswith("zh") else "13a"
         bleu = sacrebleu.corpus_bleu(written, references, force=True, tokenize=splitter)
         return {**scores, "bleu": bleu.score, "chrf": sacrebleu.corpus_chrf(written, references).score}
 
@@ -135,7 +135,7 @@ class Seq2Seq(BaseTask):
         return Answer(expected, given, 100 - sacrebleu.sentence_chrf(given, [expected]).score)
 
     def preprocessing_config(self) -> dict[str, Any]:
-        return {**super().preprocessing_config(), "generate": self.config.generate.model_dump()}
+        return {**super().preprocessing_config(), "generate": self.options.generate.model_dump()}
 
     def _reference(self, rows: Rows, index: int) -> str:
         if not self.tokenised:

@@ -42,7 +42,7 @@ class TokenClassification(BaseTask):
     reported = (LOSS, Metric("f1"), Metric("precision"), Metric("recall"), Metric("accuracy"))
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
+        data = self.options.data
         chosen = {}
         if not self.tokenised:
             given = one_column("data.text", data.text) or next(iter(named(source.columns, WORD_NAMES)), None)
@@ -61,7 +61,7 @@ class TokenClassification(BaseTask):
         return {**chosen, "data.label": found[0]}
 
     def roles(self, source: Source) -> dict[str, Role]:
-        data = self.config.data
+        data = self.options.data
         roles = super().roles(source) if self.tokenised else {"words": Role(text_columns(source, data.text), "words")}
         if self.labelled:
             roles["label"] = Role((find_column(source, "data.label", str(data.label)),), "words")
@@ -83,7 +83,7 @@ class TokenClassification(BaseTask):
     def configure(self, splits: Mapping[str, Rows]) -> list[Finding]:
         if not self.tokenised:
             self.spec.require_offsets("tagging words")
-        self.classes = find_classes(splits, self.config.data.labels, self.spec, self.head, self.tokenised)
+        self.classes = find_classes(splits, self.options.data.labels, self.spec, self.head, self.tokenised)
         self.labels = self.classes.names
         set_classes(self.spec, self.labels)
         if "train" not in splits:

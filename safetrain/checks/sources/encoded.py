@@ -84,8 +84,8 @@ class EncodedRows:
             rules += meaning_rules(columns, self.conventions)
             rules += [] if self.conventions.pad is None else [PaddingMasked("input_ids", self.conventions)]
         for column, key, asked, limit in (
-            ("input_ids", "data.max_length", task.config.data.max_length, self._limits.max_length),
-            ("labels", "data.max_target_length", task.config.data.max_target_length, self._limits.max_target_length),
+            ("input_ids", "data.max_length", task.options.data.max_length, self._limits.max_length),
+            ("labels", "data.max_target_length", task.options.data.max_target_length, self._limits.max_target_length),
         ):
             if task.tokenised and asked != "auto" and (limit is None or asked < limit):
                 rules.append(FitsBudget(column, Bound(asked), key, model_limit=limit))

@@ -46,6 +46,8 @@ class Prepared:
     `records` counts the user's rows in each split, which may have been joined or split into the encoded ones.
     """
 
+    # With what the task has picked for `auto`.
+    config: Config
     task: BaseTask
     splits: Mapping[str, Rows]
     records: Mapping[str, int]
@@ -108,6 +110,7 @@ def prepare_rows(
         found += scan.findings(splits) if purpose != "predict" else []
         task.begin(splits[main], limits)
     return Prepared(
+        config.updated({"task": task.name, **task.options.sections()}),
         task,
         splits,
         {split: len(rows) for split, rows in records.items()},
@@ -120,7 +123,7 @@ def prepare_rows(
 def _read(
     task: BaseTask, sources: Mapping[str, Source], cache: Cache, found: list[Finding]
 ) -> tuple[dict[str, Rows], list[Violation]]:
-    data = task.config.data
+    data = task.options.data
     holds_out = "validation" not in sources
     splits: dict[str, Rows] = {}
     violations: list[Violation] = []

@@ -75,7 +75,7 @@ def prepare_data(session: Session) -> Prepared:
         prepared = prepare_rows(session.config, session.locations, session.reporter.report, found, session.purpose)
     task = prepared.task
     budgets = {"data.max_length": task.budget.source, "data.max_target_length": task.budget.target}
-    session.config = task.config.updated({key: n for key, n in budgets.items() if n and not task.tokenised})
+    session.config = prepared.config.updated({key: n for key, n in budgets.items() if n and not task.tokenised})
     example = task.show(prepared.main)
     session.reporter.report.example = example or encoded_example(task, prepared.main)
     session.reporter.summarise([*describe_data(prepared), *([("example", example)] if example else [])])
@@ -96,7 +96,11 @@ def run_preflight(session: Session) -> Preflight:
     with session.collective_checks() as found:
         own = custom_collator(config.collator, task.spec.tokenizer)
         built = build_model(task.spec, task.head, config)
-        collate = Collator(task, prepared.limits) if own is None else CustomCollator(own, task, built.model)
+        collate = (
+            Collator(task, prepared.limits)
+            if own is None
+            else CustomCollator(own, task, built.model, session.config.checks.allow)
+        )
         job = Job(
             config,
             task,

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from safetrain.config.metrics import Metric
-from safetrain.config.schema import Config
 from safetrain.data.cache import Cache
 from safetrain.data.columns import Role, find_column, is_tokenised, text_columns
 from safetrain.data.rows import Ints, Rows
@@ -25,6 +24,7 @@ from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head, ModelSpec
 from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, pad, to_device
 from safetrain.tasks.core.losses import TokenScores, cross_entropy_by_row, score_loss_by_row
+from safetrain.tasks.core.options import TaskOptions
 from safetrain.tasks.preprocessing.budget import Budget, find_budget
 from safetrain.tasks.preprocessing.record_numbers import WEIGHT, RecordNumbers
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, TextEncoding, fingerprint, overlong_rows
@@ -74,10 +74,10 @@ class BaseTask(ABC):
     # Whether each step begins with `run_first_pass` and `couple_rows`.
     has_first_pass: ClassVar[bool] = False
 
-    def __init__(self, config: Config, spec: ModelSpec, source: Source, purpose: Purpose = "train") -> None:
-        """`source` is the first split. Its columns are recorded in `self.config`, and other splits must match."""
+    def __init__(self, options: TaskOptions, spec: ModelSpec, source: Source, purpose: Purpose = "train") -> None:
+        """`source` is the first split. Its columns are recorded in `self.options`, and other splits must match."""
         self.spec = spec
-        self.tokenised = is_tokenised(source) and config.data.text is None
+        self.tokenised = is_tokenised(source) and options.data.text is None
         self.purpose = purpose
         self.labelled = purpose != "predict"
         self.input_names = spec.input_names(self.head)
@@ -85,12 +85,12 @@ class BaseTask(ABC):
         self.labels: list[str] | None = None
         # Set where the model's class turns out to have a loss of its own, which the task would otherwise replace.
         self.keeps_custom_loss = False
-        weight_column = config.data.weight if purpose == "train" else None
+        weight_column = options.data.weight if purpose == "train" else None
         self.numbers = RecordNumbers(weight_column, self.input_names if spec.custom_class else ())
         if purpose != "train" and "model_class" in spec.preprocessing_config:
             self.numbers.inputs = spec.preprocessing_config.get("extra_inputs", [])
-        self.config = config
-        self.config = config.updated({"task": self.name, **self.choose_columns(source)})
+        self.options = options
+        self.options = options.updated(self.choose_columns(source))
 
     @abstractmethod
     def choose_columns(self, source: Source) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class BaseTask(ABC):
 
     def roles(self, source: Source) -> dict[str, Role]:
         """Says which of the source's columns are read, under which name and as what type."""
-        data = self.config.data
+        data = self.options.data
         if self.tokenised:
             return input_roles(source, [name for name in self.input_names if name != "labels"])
         roles = {"text": Role(text_columns(source, data.text), "text")}
@@ -117,7 +117,7 @@ class BaseTask(ABC):
         """Fit the model's config and tokenizer to the data. The limits are probed afterwards."""
 
     def resolve_max_lengths(self, limits: Limits, prober: Prober) -> list[Finding]:
-        self.budget, findings = find_budget(self.config.data, limits, self.has_decoder_labels)
+        self.budget, findings = find_budget(self.options.data, limits, self.has_decoder_labels)
         return findings
 
     @property
@@ -133,7 +133,7 @@ class BaseTask(ABC):
         """Rows with the model's input columns, and violations in those. Tokenised rows are never cut or repaired."""
         if self.tokenised:
             return rows, []
-        data = self.config.data
+        data = self.options.data
         tokenizer = self.spec.require_tokenizer()
         encoding = TextEncoding(
             self.budget.source,
@@ -195,11 +195,10 @@ class BaseTask(ABC):
     @property
     def loss_settings(self) -> list[str]:
         """The settings in use that make the training loss another than the plain one."""
-        train = self.config.train
         in_use = {
-            "train.class_weights": train.class_weights != "none",
-            "train.label_smoothing": train.label_smoothing,
-            "data.weight": self.config.data.weight,
+            "train.class_weights": self.options.class_weights != "none",
+            "train.label_smoothing": self.options.label_smoothing,
+            "data.weight": self.options.data.weight,
         }
         return [key for key, is_used in in_use.items() if is_used and self.purpose == "train"]
 
@@ -223,7 +222,7 @@ class BaseTask(ABC):
             return Batch(inputs, indices, {"labels": counts.astype(np.float64)}, tokens)
         factors = self.row_factors(arrays, rows, indices)
         weights = {"labels": counts * factors.astype(np.float64)}
-        return Batch(inputs, indices, weights, tokens, row_factors=factors, smoothing=self.config.train.label_smoothing)
+        return Batch(inputs, indices, weights, tokens, row_factors=factors, smoothing=self.options.label_smoothing)
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = dict(batch.inputs)
@@ -280,7 +279,7 @@ class BaseTask(ABC):
     @property
     def objective(self) -> Metric:
         """The metric that `eval.metric` names."""
-        return next(metric for metric in self.reported if metric.name == self.config.eval.metric)
+        return next(metric for metric in self.reported if metric.name == self.options.metric)
 
     @abstractmethod
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
@@ -292,15 +291,15 @@ class BaseTask(ABC):
 
     def preprocessing_config(self) -> dict[str, Any]:
         """What the export needs to encode new rows as these were."""
-        chosen = self.config.data.model_dump(include={"text", "overlong", *self.own_settings}, exclude_defaults=True)
+        chosen = self.options.data.model_dump(include={"text", "overlong", *self.own_settings}, exclude_defaults=True)
         budget = {"max_length": self.budget.source, "max_target_length": self.budget.target}
         own = (
             {
-                "model_class": self.config.model.target,
-                "model_args": self.config.model.args,
+                "model_class": self.spec.settings.target,
+                "model_args": self.spec.settings.args,
                 "extra_inputs": self.numbers.inputs or [],
             }
-            if self.config.model.target
+            if self.spec.settings.target
             else {}
         )
         kept = {key: value for key, value in chosen.items() if not key.endswith("_file")}

@@ -11,6 +11,7 @@ from safetrain.tasks.causal_lm import CausalLM
 from safetrain.tasks.classification import Classification
 from safetrain.tasks.core.base import BaseTask, Purpose
 from safetrain.tasks.core.inference import infer_task
+from safetrain.tasks.core.options import TaskOptions
 from safetrain.tasks.custom import Task
 from safetrain.tasks.image_classification import ImageClassification
 from safetrain.tasks.masked_lm import MaskedLM
@@ -49,8 +50,8 @@ def choose_task(config: Config, spec: ModelSpec, source: Source, purpose: Purpos
     names = [metric.name for metric in kind.reported]
     if config.eval.metric not in names:
         raise usage_error(f"{name} has no metric {config.eval.metric}", f"choose from {listed(names)}")
-    task = kind(config, spec, source, purpose)
-    _check_settings(task, name)
+    task = kind(TaskOptions.of(config), spec, source, purpose)
+    _check_settings(task, name, config)
     return task
 
 
@@ -68,13 +69,12 @@ def task_class(name: str) -> type[BaseTask]:
     return kind
 
 
-def _check_settings(task: BaseTask, name: str) -> None:
-    config = task.config
+def _check_settings(task: BaseTask, name: str, config: Config) -> None:
     if "train.label_smoothing" in task.loss_settings and (
         task.head.targets in ("scores", "span") or not task.uses_models_loss
     ):
         raise usage_error(f"train.label_smoothing means nothing to {name}", "remove it")
-    joins_rows = "block_size" in task.own_settings and not task.tokenised and config.data.block_size != 0
+    joins_rows = "block_size" in task.own_settings and not task.tokenised and task.options.data.block_size != 0
     if joins_rows and "data.weight" in task.loss_settings:
         raise usage_error("data.weight weighs rows, and these are joined into blocks", "data.block_size=0")
     if config.collator and not task.uses_models_loss:

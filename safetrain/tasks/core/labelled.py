@@ -24,7 +24,7 @@ class Labelled(BaseTask):
     problem_type: ClassVar[str]
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
+        data = self.options.data
         if self.tokenised:
             return {"data.label": as_setting(self.label_columns(source, ()))} if self.labelled else {}
         given = data.label is not None and self.labelled
@@ -43,14 +43,14 @@ class Labelled(BaseTask):
         return {"data.text": as_setting(text), "data.text_pair": pair, "data.label": as_setting(chosen) or None}
 
     def label_columns(self, source: Source, taken: tuple[str, ...]) -> tuple[str, ...]:
-        return (label_column(source, self.config.data.label, taken),)
+        return (label_column(source, self.options.data.label, taken),)
 
     def roles(self, source: Source) -> dict[str, Role]:
         label = {"label": Role(self.label_columns(source, ()), self.label_kind)} if self.labelled else {}
         return super().roles(source) | label
 
     def unlabelled(self, rows: Rows) -> list[Violation]:
-        value = self.config.data.unlabelled
+        value = self.options.data.unlabelled
         if value is None or not self.labelled:
             return []
         why = override("data.unlabelled", value)

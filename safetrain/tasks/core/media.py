@@ -62,7 +62,7 @@ class MediaClassification(Classification):
     processor_class: ClassVar[str]
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
-        data = self.config.data
+        data = self.options.data
         module, extra = self.reader
         if importlib.util.find_spec(module) is None:
             fix = f"install safetrain with its {extra} extra, as in pip install '.[{extra}]'"
@@ -99,7 +99,7 @@ class MediaClassification(Classification):
             return getattr(transformers, self.processor_class).from_pretrained(name, **hub_arguments(settings))
 
     def roles(self, source: Source) -> dict[str, Role]:
-        data = self.config.data
+        data = self.options.data
         column = find_column(source, "data.media", str(data.media))
         roles = {
             "media": Role((column,), "bytes" if isinstance(next(iter(source.sample(column)), ""), bytes) else "text")
@@ -111,7 +111,7 @@ class MediaClassification(Classification):
         return roles
 
     def normalise_labels(self, rows: Rows, cache: Cache) -> tuple[Rows, list[Violation]]:
-        pattern = self.config.data.label_pattern
+        pattern = self.options.data.label_pattern
         if not self.labelled or pattern is None:
             return super().normalise_labels(rows, cache)
 
