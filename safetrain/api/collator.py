@@ -45,11 +45,11 @@ class ValidatedCollator:
             self._checker = BatchChecker(CheckedModel(checked.model, checked.forward, checked.tokenizer))
             violations = self._checker.inspect(batch)
         if violations:
-            self._judge(violations, rows)
+            self._report(violations, rows)
         checked.forget_weights()
         return collated if batch is not None else self.collator(rows)
 
-    def _judge(self, violations: list[Violation], rows: list[Any]) -> None:
+    def _report(self, violations: list[Violation], rows: list[Any]) -> None:
         def locate(place: int, example: Example) -> Example:
             return self._locate(example, rows[place], place)
 

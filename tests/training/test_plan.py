@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safetrain.config.schema import Config, TrainConfig
-from safetrain.training.optimizer import learning_rate
 from safetrain.training.plan import Costs, Plan, assign_micro_batches, cheapest_cuts
+from safetrain.training.schedule import learning_rate
 
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 5))

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from safetrain.config.schema import Config
-from safetrain.training.optimizer import learning_rate
+from safetrain.training.schedule import learning_rate
 from tests.support import rows
 from tests.support.reference import padded
 

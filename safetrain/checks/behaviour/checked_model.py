@@ -42,10 +42,10 @@ class CheckedModel:
         self.config = config_of(self.weightless.model)
         self.chooses_its_loss = self.config.num_labels == 1 and self.config.problem_type is None
         self._shapes = _shapes(model)
+        cores = _transformers_models(model)
+        self._has_random_weights = bool(cores) and not any(map(was_loaded, cores[0].parameters()))
         self.why_not_runnable = _why_not_runnable(model, device)
-        tables = {
-            _embedding_matrix(each) for each in self.weightless.model.modules() if isinstance(each, PreTrainedModel)
-        }
+        tables = set(map(_embedding_matrix, _transformers_models(self.weightless.model)))
         self.embedding_sizes = {
             self.weightless.names[id(each)]: len(each) for each in tables if id(each) in self.weightless.names
         }
@@ -84,13 +84,9 @@ class CheckedModel:
         return Fixes(PYTHON, self.tokenizer, list(self.embedding_sizes.values()), self._prober_from_scratch)
 
     def _prober_from_scratch(self) -> Prober | None:
-        cores = (
-            [each for each in self.model.modules() if isinstance(each, PreTrainedModel)]
-            if self.model is not None
-            else []
-        )
-        if not cores or any(map(was_loaded, cores[0].parameters())):
+        if not self._has_random_weights:
             return None
+        cores = _transformers_models(self.weightless.model)
         prober = Prober.of(cores[0])
         prober.construct = type(cores[0])
         return prober
@@ -105,7 +101,7 @@ class CheckedModel:
 
     @property
     def special_ids(self) -> Conventions:
-        cores = [each for each in self.weightless.model.modules() if isinstance(each, PreTrainedModel)]
+        cores = _transformers_models(self.weightless.model)
         text = self.config if self.config.is_encoder_decoder else self.config.get_text_config()
         holders = [self.tokenizer, text, *(getattr(each, "generation_config", None) for each in cores[:1])]
 
@@ -128,6 +124,10 @@ def _why_not_runnable(model: nn.Module, device: torch.device | None) -> str | No
     if any(each.device.type != device.type for each in model.parameters()):
         return f"the weights reach {device.type} only when the model is sharded"
     return None
+
+
+def _transformers_models(model: nn.Module) -> list[PreTrainedModel]:
+    return [each for each in model.modules() if isinstance(each, PreTrainedModel)]
 
 
 def _shapes(model: nn.Module) -> list[Any]:
