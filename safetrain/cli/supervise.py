@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,6 +19,8 @@ from safetrain.distributed.outcome import DONE, SIGNALLED
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
 _POLL_SECONDS = 0.05
+# Every process of the job inherits it.
+_JOB = "SAFETRAIN_SUPERVISED_JOB"
 
 
 def supervise(command: Sequence[str], save_seconds: float) -> int:
@@ -26,6 +29,7 @@ def supervise(command: Sequence[str], save_seconds: float) -> int:
     signalled: set[psutil.Process] = set()
     # Ranks are recognised by their RANK variable, so the launcher must not inherit one from the cluster.
     environment = {name: value for name, value in os.environ.items() if name != "RANK"}
+    environment[_JOB] = uuid.uuid4().hex
     # Some Slurm sites signal every process of a job. The launcher inherits this, and would otherwise die of it.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     # In a process group of its own, the launcher does not get the terminal's Ctrl-C.
@@ -48,7 +52,18 @@ def supervise(command: Sequence[str], save_seconds: float) -> int:
     # Otherwise torchrun may restart the ranks. DeepSpeed's launcher is two processes, so the whole group is told.
     with suppress(ProcessLookupError):
         os.killpg(launcher.pid, signal.SIGTERM)
-    return DONE if launcher.wait() == DONE else SIGNALLED + received[0]
+    launcher.wait()
+    _kill_orphaned_ranks(environment[_JOB])
+    return DONE if launcher.returncode == DONE else SIGNALLED + received[0]
+
+
+def _kill_orphaned_ranks(job: str) -> None:
+    """torchrun loses track of a rank that it is restarting just when it is told to stop."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            environment = process.environ()
+            if environment.get(_JOB) == job and "RANK" in environment:
+                process.kill()
 
 
 def _ranks_under(pid: int) -> list[psutil.Process]:

@@ -115,6 +115,30 @@ def test_a_script_passes_slurms_signal_on_and_waits_for_the_save(arguments, job,
     assert (process.returncode, output.count("to resume")) == (128 + signal.SIGUSR1, 1)
 
 
+RESTARTS_WHEN_STOPPED = """
+import os, signal, subprocess, sys
+
+def restart(*_):
+    subprocess.Popen(["sleep", "100"], env={**os.environ, "RANK": "0"}, start_new_session=True)
+    sys.exit(1)
+
+signal.signal(signal.SIGTERM, restart)
+print("ready", flush=True)
+signal.pause()
+"""
+
+
+def test_a_rank_that_is_restarted_as_the_launcher_stops_is_not_left_behind():
+    command = [sys.executable, "-m", "safetrain.cli.supervise", sys.executable, "-c", RESTARTS_WHEN_STOPPED]
+
+    with started(command) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGUSR1)
+        process.communicate(timeout=20)  # A rank that lived on would keep the pipe open.
+
+    assert process.returncode == 128 + signal.SIGUSR1
+
+
 def test_the_slurm_script_requeues_itself_and_goes_on(arguments, job, environment, tmp_path):
     argv, folder = arguments([*job, "train.max_steps=300", "eval.every=1000", "resume=never"])
     for name, text in {"srun": SRUN, "scontrol": '#!/usr/bin/env bash\necho "scontrol $*"'}.items():

@@ -79,6 +79,6 @@ def test_schedules_match_transformers(schedule, warmup, warmup_steps):
     theirs = hf.get_scheduler(schedule.replace("constant", "constant_with_warmup"), optimizer, warmup_steps, 20)
 
     for step in range(1, 21):
-        assert learning_rate(step, 20, config) == pytest.approx(theirs.get_last_lr()[0])
+        assert learning_rate(step, 20, config.train) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()
         theirs.step()

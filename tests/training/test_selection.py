@@ -17,7 +17,9 @@ def test_a_schedule_is_transformers_own(schedule, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     theirs = hf.get_scheduler(schedule.replace("constant", "constant_with_warmup"), optimizer, warmup, 10).lr_lambdas[0]
 
-    assert [learning_rate(step + 1, 10, config) for step in range(10)] == pytest.approx(list(map(theirs, range(10))))
+    assert [learning_rate(step + 1, 10, config.train) for step in range(10)] == pytest.approx(
+        list(map(theirs, range(10)))
+    )
 
 
 def test_balanced_weights_give_torchs_weighted_loss(safetrain, bert_classifier, tmp_path):
