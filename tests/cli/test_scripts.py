@@ -116,15 +116,16 @@ def test_a_script_passes_slurms_signal_on_and_waits_for_the_save(arguments, job,
 
 
 RESTARTS_WHEN_STOPPED = """
-import os, signal, subprocess, sys
+import os, signal, subprocess, sys, time
 
 def restart(*_):
     subprocess.Popen(["sleep", "100"], env={**os.environ, "RANK": "0"}, start_new_session=True)
     sys.exit(1)
 
 signal.signal(signal.SIGTERM, restart)
-print("ready", flush=True)
-signal.pause()
+while True:  # Until the supervisor is listening.
+    os.kill(os.getppid(), signal.SIGUSR1)
+    time.sleep(0.5)
 """
 
 
@@ -132,8 +133,6 @@ def test_a_rank_that_is_restarted_as_the_launcher_stops_is_not_left_behind():
     command = [sys.executable, "-m", "safetrain.cli.supervise", sys.executable, "-c", RESTARTS_WHEN_STOPPED]
 
     with started(command) as process:
-        assert process.stdout.readline() == "ready\n"
-        process.send_signal(signal.SIGUSR1)
         process.communicate(timeout=20)  # A rank that lived on would keep the pipe open.
 
     assert process.returncode == 128 + signal.SIGUSR1
