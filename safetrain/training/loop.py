@@ -53,13 +53,13 @@ class Loop:
         trainable = TrainableParameters(self.strategy.model)
         self.stop.deferred = job.config.checkpoint.keep > 0
         self.callbacks.each(lambda callback: callback.on_train_begin(run))
-        run.stop_requested = bool(self.strategy.all_reduce_max(run.stop_requested)[0])
+        self._share_stop_request()
         is_validated = False
         clock = time.perf_counter()
         while step < job.plan.steps and not run.stop_requested:
             if step and (step % interval == 0 or was_last):
                 self._validate_or_pause(step)
-                run.stop_requested = bool(self.strategy.all_reduce_max(run.stop_requested)[0])
+                self._share_stop_request()
                 if self.best.is_out_of_patience(job) or run.stop_requested:
                     is_validated = True
                     break
@@ -95,6 +95,11 @@ class Loop:
         evaluation = Evaluation(split, metrics_of(job, split, loss, outputs), outputs)
         self.callbacks.each(lambda callback: callback.on_evaluate(run, evaluation))
         return evaluation.metrics
+
+    def _share_stop_request(self) -> None:
+        """A callback's request on any rank holds for all."""
+        run = self.callbacks.run
+        run.stop_requested = bool(self.strategy.all_reduce_max(run.stop_requested)[0])
 
     def _announce(self, result: StepResult) -> None:
         run = self.callbacks.run
