@@ -182,3 +182,16 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
 
 def count_of_results(operator: Any) -> int:
     return len(operator._schema.returns)
+
+
+def chrf_counts(texts: Sequence[str], references: Sequence[str]) -> list[list[int]]:
+    """Each pair's n-gram counts. A corpus's chrF follows from their sums, so a resample need not count again."""
+    from sacrebleu.metrics.chrf import CHRF
+
+    return list(CHRF()._extract_corpus_statistics(texts, [references]))
+
+
+def chrf_of_counts(sums: Any) -> float:
+    from sacrebleu.metrics.chrf import CHRF
+
+    return float(CHRF()._compute_score_from_stats(list(sums)).score)

@@ -24,6 +24,9 @@ class Collator:
         self._limits = limits
         self._rules: dict[tuple[str, ...], list[Rule]] = {}
 
+    def for_task(self, task: BaseTask) -> "Collator":
+        return Collator(task, self._limits)
+
     def __call__(self, rows: Rows, indices: Ints, seed: Sequence[int]) -> Batch:
         task = self._task
         batch = task.collate(rows, indices, seed)

@@ -9,7 +9,7 @@ from typing import NoReturn
 from safetrain.findings import usage_error
 from safetrain.findings.text import nearest
 
-COMMANDS = ("train", "check", "prepare", "plan", "eval", "predict", "export", "explain")
+COMMANDS = ("train", "check", "prepare", "plan", "eval", "predict", "audit", "compare", "export", "explain")
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 

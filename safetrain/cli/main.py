@@ -74,6 +74,10 @@ def main(argv: Sequence[str]) -> int:
         outlive_readers()
         if arguments.command == "export":
             return run_export(arguments, world)
+        if arguments.command == "compare":
+            from safetrain.cli.compare import run_compare  # It imports numpy.
+
+            return run_compare(arguments, world)
         if TRIAL in os.environ and LAUNCHER_PID in os.environ:
             stop_with_parent(int(os.environ[LAUNCHER_PID]))
         return run_sweep(argv, arguments, world) if arguments.multirun else _start(argv, arguments, world)

@@ -38,6 +38,8 @@ Commands
   safetrain plan SETTINGS      memory, disk and steps, and what fits: plan.gpus=8 plan.gpu_memory=80GB
   safetrain eval SETTINGS      score a model on labelled rows: model=RUN/model data=FILE
   safetrain predict SETTINGS   write one prediction for each row, likewise
+  safetrain audit SETTINGS     list the rows whose labels are most likely wrong
+  safetrain compare RUN RUN    whether one run is really better than another, by eval.metric=
   safetrain export CHECKPOINT  write a model from a checkpoint, to output_dir=
   safetrain run SCRIPT [ARGS]  run your own Trainer script, guarded; `safetrain run --help` has its flags
   safetrain explain [CODE]     what a finding means and how to fix it

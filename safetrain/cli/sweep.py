@@ -25,7 +25,8 @@ from safetrain.distributed.world import World
 from safetrain.findings import SafetrainError
 from safetrain.findings.codes import INVALID_CONFIG
 from safetrain.findings.commands import command
-from safetrain.findings.text import printable
+from safetrain.findings.report import finite
+from safetrain.findings.text import aligned, format_score, printable
 
 FORMAT = 1
 
@@ -72,6 +73,8 @@ class _Sweep:
         self._lock: FolderLock | None = None
         self._metric = "loss"
         self._path = Path()
+        # The lines that say which settings differ from the best.
+        self._verdicts: list[str] = []
         # A task of the user's own says this in its report.
         self._lower_is_better: bool | None = None
 
@@ -91,10 +94,8 @@ class _Sweep:
             if self._lock:
                 self._lock.release()
             if self._results:
-                print(
-                    "\n".join(map(printable, ["", *self._table(), f"sweep: {self._path.with_suffix('.html')}"])),
-                    flush=True,
-                )
+                lines = ["", *self._table(), *self._verdicts, f"sweep: {self._path.with_suffix('.html')}"]
+                print("\n".join(map(printable, lines)), flush=True)
         statuses = {result.status for result in self._results}
         if self._trials.signalled:
             return SIGNALLED + self._trials.signalled
@@ -163,20 +164,25 @@ class _Sweep:
 
     def _write(self) -> None:
         """After every trial, so that a sweep that is killed keeps its ranking so far."""
-        ranked = self._ranked()
+        from safetrain.cli import sweep_ranking  # Its libraries would slow down `--help`.
+        from safetrain.findings.render.pages import sweep_page
+
+        trials = [asdict(result) for result in self._ranked()]
+        settings = sweep_ranking.ranked_settings(trials, self._metric, self._split, self._sign == 1)
+        self._verdicts = list(sweep_ranking.table_of(settings, self._metric))
         content = {
             "format": FORMAT,
             "metric": self._metric,
             "direction": "minimize" if self._sign == 1 else "maximize",
-            "best": ranked[0].trial if ranked[0].objective is not None else None,
-            "trials": [asdict(result) for result in ranked],
+            "best": settings[0]["trials"][0] if settings else None,
+            "trials": trials,
+            "settings": settings,
+            "summary": sweep_ranking.summary_of(settings),
         }
         self._path.parent.mkdir(parents=True, exist_ok=True)
         staged = self._path.with_suffix(".partial")
-        staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        staged.write_text(json.dumps(finite(content), indent=2) + "\n", encoding="utf-8")
         staged.replace(self._path)
-        from safetrain.findings.render.pages import sweep_page  # Its libraries would slow down `--help`.
-
         staged.write_text(sweep_page(content, self._path.parent), encoding="utf-8")
         staged.replace(self._path.with_suffix(".html"))
 
@@ -184,13 +190,12 @@ class _Sweep:
         shared = set.intersection(*(set(result.overrides) for result in self._ranked()))
         rows = [("rank", "trial", self._metric, "status", "settings")]
         for place, result in enumerate(self._ranked(), start=1):
-            rank, score = ("-", "-") if result.objective is None else (str(place), f"{result.objective:.4f}")
+            rank, score = ("-", "-") if result.objective is None else (str(place), format_score(result.objective))
             status = " ".join([result.status, *(f"[{code}]" for code in dict.fromkeys(result.errors))])
             rows.append(
                 (rank, str(result.trial), score, status, " ".join(o for o in result.overrides if o not in shared))
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+        return aligned(rows)
 
 
 def _decisive(result: Result) -> list[str]:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from safetrain.commands.audit import audit
 from safetrain.commands.check import check
 from safetrain.commands.eval import evaluate_model
 from safetrain.commands.global_state import process_restored, quieten_libraries
@@ -24,6 +25,7 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate_model,
     "predict": predict,
+    "audit": audit,
 }
 
 

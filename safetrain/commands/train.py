@@ -1,9 +1,13 @@
 """The `train` command."""
 
+import json
 import math
+import time
 from functools import partial
 from pathlib import Path
 
+from safetrain.commands.assessment.assess import Assessment
+from safetrain.commands.assessment.baselines import has_meaningful_start
 from safetrain.commands.exporting.saving import save_model
 from safetrain.commands.preflight.disk import trained_parameters
 from safetrain.commands.preflight.earlier_release import ENCODED_ROWS, finished_report, keep_stored_task, rows_corrected
@@ -30,12 +34,14 @@ from safetrain.distributed.heartbeat import TRAINING
 from safetrain.distributed.outcome import STOPPED
 from safetrain.findings import Report
 from safetrain.findings.text import counted, format_metrics
+from safetrain.models.hub import PREPROCESSING_FILE
 from safetrain.strategies.base import Strategy
 from safetrain.training.best import Best
 from safetrain.training.callbacks import Callback, Callbacks, Run
 from safetrain.training.checkpoint.description import description_files
 from safetrain.training.checkpoint.manager import CheckpointManager, checkpoint_bytes
 from safetrain.training.checkpoint.restoring import restore, tensors_on_every_rank
+from safetrain.training.generation import generates
 from safetrain.training.loop import Loop, Paused
 
 
@@ -114,13 +120,13 @@ def _begin(session: Session, preflight: Preflight, start: Start, checkpoints: Ch
         session.reporter.tell(folder.continue_from(session.config, start.step, _log_beside(checkpoint.path)))
     claim_folder(session, preflight.prepared)
     checkpoints.step = start.step if group.exchange(is_own)[0] else None
-    checkpoints.callbacks = _callbacks(session, preflight, start, strategy, best)
+    checkpoints.callbacks = _callbacks(session, preflight, start, strategy)
     session.reporter.has_stepped = True
     deadline = session.started + (job.config.train.max_seconds or math.inf)
     return Loop(job, strategy, checkpoints.callbacks, checkpoints, best, session.stop, deadline)
 
 
-def _callbacks(session: Session, preflight: Preflight, start: Start, strategy: Strategy, best: Best) -> Callbacks:
+def _callbacks(session: Session, preflight: Preflight, start: Start, strategy: Strategy) -> Callbacks:
     job = preflight.job
     reporter = session.reporter
     world = session.world
@@ -130,7 +136,7 @@ def _callbacks(session: Session, preflight: Preflight, start: Start, strategy: S
     )
     built_in: list[Callback] = []
     if world.is_main:
-        built_in.append(Logger(reporter.report, session.folder, job, best))
+        built_in.append(Logger(reporter.report, session.folder, job))
         built_in.append(Monitoring(job, strategy.shards_state, reporter.tell))
         built_in.append(Trackers(session.config.trackers, reporter.tell))
         built_in.append(ProgressDisplay(reporter.terminal, job.plan.steps))
@@ -175,6 +181,31 @@ def _finish(session: Session, preflight: Preflight, loop: Loop, last: int, is_va
         loop.validate(last)
     if "test" in job.splits:
         loop.score(exported, "test")
-    loop.callbacks.each(lambda callback: callback.on_train_end(run))
-    loop.strategy.close()
+    _assess(session, preflight, loop, exported)
     session.reporter.result = f"model: {session.folder.path / 'model'}"
+
+
+def _assess(session: Session, preflight: Preflight, loop: Loop, exported: int) -> None:
+    """What is optional is left out once `train.max_time` is over."""
+    job = preflight.job
+    report = session.reporter.report
+    assessment = Assessment(session, job, loop.strategy, loop.evaluations_of(exported))
+    if generates(job) and _has_time(loop, report, "generated answers"):
+        assessment.add_answers()
+    loop.callbacks.each(lambda callback: callback.on_train_end(loop.callbacks.run))
+    if job.config.eval.before and has_meaningful_start(preflight) and _has_time(loop, report, "scores before training"):
+        assessment.score_start()
+    loop.strategy.close()
+    assessment.report()
+    if report.thresholds:
+        name = f"model/{PREPROCESSING_FILE}"
+        record = json.loads((session.folder.path / name).read_bytes())
+        record["thresholds"] = {label: each["threshold"] for label, each in report.thresholds.items()}
+        session.folder.write_json(name, record)
+
+
+def _has_time(loop: Loop, report: Report, what: str) -> bool:
+    is_late = loop.strategy.all_reduce_max(time.monotonic() > loop.deadline)[0]
+    if is_late:
+        report.checks_not_run[what] = "train.max_time was over"
+    return not is_late

@@ -7,10 +7,11 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from safetrain.config.keys import flattened
+from safetrain.config.keys import flattened, keys
 from safetrain.config.schema import Config
 from safetrain.config.sources import entries
 from safetrain.findings.commands import literal
+from safetrain.findings.text import shown_url
 
 # These pick the weights to export. A run records them, and may go on with others.
 SELECTION = ("eval.metric", "eval.keep_best")
@@ -38,7 +39,7 @@ _INCIDENTAL: dict[str, Any] = {
         "compile",
     },
     **dict.fromkeys(("eval", "generate", "predict", "strategy", "device", "nproc", "output_dir"), True),
-    **dict.fromkeys(("checkpoint", "resume", "trackers", "callbacks", "export", "plan"), True),
+    **dict.fromkeys(("checkpoint", "resume", "trackers", "callbacks", "export", "plan", "audit"), True),
 }
 
 
@@ -79,6 +80,22 @@ def decisive(config: Config) -> dict[str, Any]:
 
     sources = {"data.path": _of_sources(config)} if entries(config.data) else {}
     return {key: value for key, value in flattened(config).items() if matters(key)} | sources
+
+
+def changed_settings(config: Config) -> dict[str, Any]:
+    """By dotted key, the settings that change what a step computes and are not at their defaults."""
+    kept = {key: value for key, value in decisive(config).items() if key != "data.path"}
+    return {key: value for key, value in kept.items() if value != keys()[key].default}
+
+
+def compared_settings(config: Config) -> dict[str, Any]:
+    """By dotted key, the settings that can change a score. URLs lose their passwords."""
+    every = flattened(config)
+    names = ("model.name", "model.revision", "data.path", "train.epochs", "train.max_steps", "eval.patience")
+    own = {key: value for key, value in every.items() if key in names or key.startswith(("generate.", "eval.answer"))}
+    own["data.path"] = [entry["path"] for entry in entries(config.data)] or [config.data.path]
+    own["data.path"] = " ".join(map(shown_url, own["data.path"]))
+    return decisive(config) | own
 
 
 def to_yaml(config: Config) -> str:

@@ -379,6 +379,16 @@ class EvalConfig(Section):
     """Stop after this many validations in a row with no new best."""
     max_rows: Count | None = None
     """Score a fixed random sample of this many rows in each validation, or in `safetrain eval`."""
+    generate: bool | Count | Auto = "auto"
+    """Also score a language model by what it writes. `true` does so for every scored row in every validation, and a
+    number for that many answers at the end. `auto` is 64; `seq2seq` writes in every validation unless it is `false`."""
+    answer_pattern: Text | None = None
+    """A regular expression whose last match, or that match's first group, is what `exact_match` compares."""
+    metrics: list[Text] = []
+    """More scores: built-in names, or `module.function`, which takes the predictions and the references and returns a
+    number or a dict of numbers."""
+    before: bool = True
+    """After training, score the model that it began with too, unless that had new weights."""
 
 
 class GenerateConfig(Section):
@@ -386,6 +396,30 @@ class GenerateConfig(Section):
     """`auto` follows the longest training target."""
     num_beams: Count = 1
     """1 is greedy decoding."""
+    do_sample: bool | Auto = "auto"
+    """Whether `predict` samples, with `train.seed`. `auto` does if one of the next three is set. Scores never do."""
+    temperature: Positive | None = None
+    """For sampling. This and the next three are by default those of the model's generation config."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: Natural | None = None
+    """Sample from this many of the likeliest tokens; 0 for all."""
+    repetition_penalty: Positive | None = None
+    """Above 1, `predict` makes the tokens that a text has already less likely."""
+
+    @property
+    def for_scores(self) -> dict[str, Any]:
+        """The settings that evaluation generates with, and that an export keeps."""
+        return self.model_dump(include={"max_new_tokens", "num_beams"})
+
+    def arguments(self, predicts: bool) -> dict[str, Any]:
+        """Returns the arguments of transformers' `generate`."""
+        if not predicts:
+            return self.for_scores | {"do_sample": False}
+        sampling = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+        samples = bool(sampling) if self.do_sample == "auto" else self.do_sample
+        penalty = self.model_dump(include={"repetition_penalty"}, exclude_none=True)
+        return self.for_scores | penalty | (sampling if samples else {}) | {"do_sample": samples}
 
 
 class PredictConfig(Section):
@@ -393,6 +427,15 @@ class PredictConfig(Section):
     """A `.jsonl` or `.csv` file; by default `predictions.jsonl` in the run folder."""
     keep: list[Text] = []
     """Input columns to carry over."""
+    probabilities: bool = False
+    """Also write the probability of every class or tag, as `scores`. `multilabel` always does."""
+    thresholds: bool = False
+    """For two classes or `multilabel`, decide by the thresholds that training chose on its validation split."""
+
+
+class AuditConfig(Section):
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """`safetrain audit` trains this many models, each without one part of the rows."""
 
 
 class StrategyConfig(Section):
@@ -435,6 +478,7 @@ class Config(Section):
     plan: PlanConfig = PlanConfig()
     generate: GenerateConfig = GenerateConfig()
     predict: PredictConfig = PredictConfig()
+    audit: AuditConfig = AuditConfig()
     strategy: StrategyConfig = StrategyConfig()
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes CUDA, then MPS, then the CPU."""

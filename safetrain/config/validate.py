@@ -37,6 +37,7 @@ def validate(tree: dict[str, Any]) -> Config:
                 *check_waivers(config.checks.allow),
                 *_check_data(config),
                 *_check_adapter(config),
+                *_check_answer_pattern(config),
                 *_check_custom_code(config),
             ]
     if problems:
@@ -109,6 +110,14 @@ def _check_reading(data: DataConfig) -> Iterator[SafetrainError]:
         re.compile(data.label_pattern or "")
     except re.error as error:
         yield usage_error(f"data.label_pattern is no regular expression: {error}", "try 'data.label_pattern=^([^_]+)_'")
+
+
+def _check_answer_pattern(config: Config) -> Iterator[SafetrainError]:
+    try:
+        re.compile(config.eval.answer_pattern or "")
+    except re.error as error:
+        fix = "try 'eval.answer_pattern=-?\\d+' for the last whole number"
+        yield usage_error(f"eval.answer_pattern is no regular expression: {error}", fix)
 
 
 def _check_adapter(config: Config) -> Iterator[SafetrainError]:

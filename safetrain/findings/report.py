@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,13 +11,17 @@ from typing import Any, Literal
 
 from safetrain.findings.codes import INVALID_CONFIG
 from safetrain.findings.finding import Example, Finding
-from safetrain.findings.text import counted, format_metrics, printable, render
+from safetrain.findings.text import counted, format_interval, format_metrics, format_score, printable, render
 
 FORMAT = 1
 
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#6e7781", "ok": "#1a7f37"}
 _CARRIED = "safetrain report: "
 _PEAKS = ("peak_device_bytes", "peak_host_bytes")
+_WHERE_PRESENT = (
+    *("overview", "headline", "intervals", "baselines", "differences"),
+    *("reviewed", "confusion", "calibration", "thresholds", "answers", "suspects"),
+)
 
 Status = Literal["checked", "refused", "finished", "failed", "interrupted"]
 DryRun = Literal["passed", "failed", "not run"]
@@ -41,9 +46,23 @@ class Report:
     # For each side of the first split: the `edges` and `counts` of its rows' lengths, before any cut.
     lengths: dict[str, dict[str, list[int]]] = field(default_factory=dict)
     label_counts: dict[str, dict[str, int]] = field(default_factory=dict)
-    # Of the exported model on the validation split: scores for each class, and the worst mistakes.
+    # The model, the data and the settings in words, and the score that the report leads with.
+    overview: dict[str, str] = field(default_factory=dict)
+    headline: str | None = None
+    # For each split: each score's 95% interval, each baseline's scores, and the model's differences from those.
+    intervals: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    differences: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=dict)
+    # The split that the next six are of, as the exported model answers it.
+    reviewed: str | None = None
+    confusion: list[dict[str, Any]] = field(default_factory=list)
+    calibration: dict[str, Any] = field(default_factory=dict)
+    thresholds: dict[str, dict[str, float]] = field(default_factory=dict)
+    answers: list[dict[str, Any]] = field(default_factory=list)
     classes: list[dict[str, Any]] = field(default_factory=list)
     mistakes: list[dict[str, Any]] = field(default_factory=list)
+    # From `audit`: the first rows of suspects.csv.
+    suspects: list[dict[str, Any]] = field(default_factory=list)
     # Each rank's device, such as `cuda:0`, once the ranks have chosen.
     devices: list[str] = field(default_factory=list)
     # Which way `eval.metric` is better, once the task is known.
@@ -58,6 +77,15 @@ class Report:
     def raise_on_error(self) -> None:
         if not self.ok:
             raise SafetrainError(self)
+
+    def result_of(self, split: str) -> str:
+        """The headline score with its interval and its baselines, in one line."""
+        name = self.headline or "loss"
+        interval = self.intervals.get(split, {}).get(name)
+        score = f"{name} {format_score(self.metrics[split].get(name))}"
+        score += f" (95% interval {format_interval(interval)})" if interval else ""
+        others = self.baselines.get(split, {}).items()
+        return "; ".join([score, *(f"{rule} {format_score(own[name])}" for rule, own in others if name in own)])
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -75,6 +103,7 @@ class Report:
             "example": self.example,
             "traceback": self.traceback,
             **{name: getattr(self, name) for name in ("lengths", "label_counts", "classes", "mistakes")},
+            **{name: getattr(self, name) for name in _WHERE_PRESENT if getattr(self, name)},
             **({} if self.lower_is_better is None else {"lower_is_better": self.lower_is_better}),
         }
 
@@ -145,3 +174,12 @@ def refusal(code: str, message: str, fix: str, why: str = "", at: Example | None
 def usage_error(message: str, fix: str) -> SafetrainError:
     """A wrong command line or config."""
     return refusal(INVALID_CONFIG, message, fix)
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN, and strict readers reject Python's spelling of it."""
+    if isinstance(value, Mapping):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

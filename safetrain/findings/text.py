@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 
 from safetrain.findings.finding import Example, Finding
 
@@ -24,6 +25,11 @@ def shorten(text: str, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def abridged(text: str, width: int) -> str:
+    """Keeps both ends, since a prompt's question and an answer's result come last."""
+    return text if len(text) <= width else f"{text[: width // 2 - 3]} ... {text[-(width // 2 - 2) :]}"
+
+
 def counted(count: int, singular: str, plural: str | None = None) -> str:
     """`counted(2, "row has", "rows have")` is "2 rows have"."""
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
@@ -33,6 +39,12 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     names = [shorten(str(item)) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table. A row may lack its last cells."""
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip() for row in rows]
 
 
 def format_bytes(count: float) -> str:
@@ -48,7 +60,17 @@ def format_duration(seconds: float) -> str:
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in metrics.items())
+    return "  ".join(f"{name} {format_score(value)}" for name, value in metrics.items())
+
+
+def format_score(value: float | None, signed: bool = False) -> str:
+    """JSON has turned NaN into None. The perplexity of a run that diverged has hundreds of digits."""
+    number = math.nan if value is None else value
+    return format(number, "+" * signed + (".3e" if abs(number) >= 1e6 else ".4f"))
+
+
+def format_interval(interval: Sequence[float | None], signed: bool = False) -> str:
+    return " to ".join(format_score(each, signed) for each in interval)
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

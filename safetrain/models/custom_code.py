@@ -54,6 +54,13 @@ def custom_collator(settings: Mapping[str, Any], tokenizer: Any) -> Callable[[li
     return collator
 
 
+def import_function(key: str, name: str) -> Any:
+    found = _imported(key, name)
+    if not callable(found) or isinstance(found, type):
+        raise usage_error(f"{key} names {name}, which is not a function", "give module.function")
+    return found
+
+
 def import_subclass(key: str, name: Any, base: type[T]) -> type[T]:
     """Imports the class that the setting `key` names."""
     found = _imported(key, str(name))

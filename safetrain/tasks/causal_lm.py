@@ -1,9 +1,10 @@
 """Predicting the next token: of plain text, of the completion of a prompt, or of the answers in a chat."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +23,12 @@ from safetrain.models.limits import Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import as_ids
-from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, as_setting, only
+from safetrain.scores.statistic import Statistic
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, Scores, as_setting, only
 from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, pad
 from safetrain.tasks.core.language_model import (
     blank_texts,
+    hits_and_targets,
     marked,
     missed_tokens,
     new_tokens,
@@ -33,9 +36,11 @@ from safetrain.tasks.core.language_model import (
     source_alone,
     source_and_target,
     token_accuracy,
+    token_frequencies,
     token_hits,
 )
 from safetrain.tasks.masked_lm import MaskedLM
+from safetrain.tasks.metrics.texts import CALL_METRICS, TEXT_METRICS
 from safetrain.tasks.preprocessing.blocks import Blocks, block_setting, block_size
 from safetrain.tasks.preprocessing.budget import Budget, too_long
 from safetrain.tasks.preprocessing.causal_rows import PROBLEM, REWRITTEN, CausalEncoding
@@ -58,6 +63,13 @@ _NO_ANSWER = Cause(
 )
 
 
+class Written(NamedTuple):
+    """The tokens that a model has generated, without the one that `ended` them."""
+
+    ids: list[int]
+    ended: bool
+
+
 def chat_columns(source: Source) -> list[str]:
     """The column of messages, or Alpaca's instruction and its input."""
     lists = [column for column in source.columns if holds_lists(source, column, dict)]
@@ -75,11 +87,13 @@ class CausalLM(BaseTask):
     own_settings = frozenset(
         {"target", "target_file", "validation_target_file", "prefix", "separator", "system", "train_on", "block_size"}
     )
-    reported = (LOSS, PERPLEXITY, Metric("token_accuracy"))
+    reported = (LOSS, PERPLEXITY, Metric("token_accuracy"), *TEXT_METRICS, *CALL_METRICS)
     predicts_next = True
     generates = True
 
     is_chat = False
+    # Whether each answer in the data becomes a prompt with a reference. See `for_answers`.
+    _has_references = False
     # Why prompts and completions are, or are not, put through the tokenizer's chat template.
     _template_note: Finding | None = None
     _template: ChatTemplate | None = None
@@ -118,6 +132,27 @@ class CausalLM(BaseTask):
     @property
     def is_text(self) -> bool:
         return not (self.tokenised or self.is_chat or self.options.data.target)
+
+    @property
+    def why_no_answers(self) -> str:
+        """Says why the rows cannot be scored by generating, if they cannot."""
+        if self.tokenised:
+            return "tokenised rows have no text to compare with"
+        return "plain text has no prompts and answers" if self.is_text else ""
+
+    def for_answers(self) -> "CausalLM":
+        """Returns a task that encodes these records as `predict` would, with a row for each answer that they hold."""
+        task = copy.copy(self)
+        task.purpose = "predict"
+        task.labelled = False
+        task._has_references = True
+        task._leave_room()
+        return task
+
+    def _leave_room(self) -> None:
+        """A prompt must leave room for a token."""
+        if self._limit:
+            self.budget = Budget(min(self.budget.source or self._limit, self._limit - 1))
 
     def roles(self, source: Source) -> dict[str, Role]:
         roles = super().roles(source)
@@ -162,8 +197,8 @@ class CausalLM(BaseTask):
         self._limit = limits.max_length
         if data.block_size == "auto":
             self.options = self.options.updated({"data.block_size": self._block_size})
-        if not self.labelled and self._limit:  # A prompt must leave room for a token.
-            self.budget = Budget(min(self.budget.source or self._limit, self._limit - 1))
+        if not self.labelled:
+            self._leave_room()
         return findings
 
     def encode(self, rows: Rows) -> tuple[Rows, list[Violation]]:
@@ -186,6 +221,7 @@ class CausalLM(BaseTask):
             template_text=str(self._template.text) if self._template else None,
             tokenizer=tokenizer,
             template=self._template,
+            with_references=self._has_references,
         )
         encoded = rows.derive((self.tokenizer_key, encoding), encoding.encode)
         if self._template and (self._template.adds_system or encoded.flagged(REWRITTEN).any()):
@@ -269,25 +305,30 @@ class CausalLM(BaseTask):
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         if self.labelled:
             sums, output = self.forward(model, batch)
-            return Scored(sums, token_hits(output, batch.inputs["labels"][:, 1:]))
+            return Scored(sums, token_hits(output, batch.inputs["labels"][:, 1:]), self.row_sums(output, batch))
         width = batch.inputs["input_ids"].shape[1]
-        settings = self.options.generate
-        room = max(min(int(settings.max_new_tokens), (self._limit or 2**31) - width), 1)
-        options = {"max_new_tokens": room, "num_beams": settings.num_beams, "do_sample": False}
+        options = self.options.generate.arguments(predicts=not self._has_references)
+        options["max_new_tokens"] = max(min(options["max_new_tokens"], (self._limit or 2**31) - width), 1)
         generated = model.generate(**batch.inputs, **options, synced_gpus=in_lockstep)[:, width:].tolist()
         ends = as_ids(model.generation_config.eos_token_id)
-        return Scored(
-            {}, [ids[: next((at for at, token in enumerate(ids) if token in ends), None)] for ids in generated]
-        )
+        stops = [next((at for at, token in enumerate(ids) if token in ends), None) for ids in generated]
+        return Scored({}, [Written(ids[:stop], stop is not None) for ids, stop in zip(generated, stops, strict=True)])
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        return {"perplexity": perplexity(loss), "token_accuracy": token_accuracy(outputs.values())}
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        return {"perplexity": perplexity(loss), "token_accuracy": token_accuracy(outputs)}
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        return token_frequencies(self, rows, list(outputs), train, "token_accuracy")
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        """For rows that are not scored by generating."""
+        return hits_and_targets(outputs.values())
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
         return missed_tokens(outputs.values())
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
-        ids = only(outputs)
+        ids = only(outputs).ids
         tokenizer = self.spec.tokenizer
         return {"prediction": tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids, "score": None}
 
@@ -298,7 +339,7 @@ class CausalLM(BaseTask):
         return list(tokenizer.apply_chat_template(chat.messages, tools=chat.tools, return_dict=True)["input_ids"])
 
     def preprocessing_config(self) -> dict[str, Any]:
-        return {**super().preprocessing_config(), "generate": self.options.generate.model_dump(), "chat": self.is_chat}
+        return {**super().preprocessing_config(), "generate": self.options.generate.for_scores, "chat": self.is_chat}
 
 
 def _count_targets(labels: pa.Array) -> pa.Array:

@@ -1,7 +1,7 @@
 """One class for each text, or pair of texts."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,19 @@ from safetrain.findings.text import listed
 from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
-from safetrain.tasks.core.base import Answer, Outputs, Scored, only
+from safetrain.scores.statistic import Statistic, mean
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Scores, only
 from safetrain.tasks.core.batch import IGNORED, Batch
 from safetrain.tasks.core.labelled import LABEL_FILES, SEQUENCE_HEAD, Labelled
+from safetrain.tasks.metrics.classes import class_scores, label_doubt
 from safetrain.tasks.preprocessing.class_checks import stray_labels, suspicious_classes
 from safetrain.tasks.preprocessing.classes import find_classes, set_classes
+
+
+class _Output(NamedTuple):
+    class_id: int
+    probability: float
+    probabilities: NDArray[np.float32] | None
 
 
 class Classification(Labelled):
@@ -90,26 +98,55 @@ class Classification(Labelled):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        best = output.logits.float().softmax(-1).max(-1)
-        return Scored(sums, list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
+        probabilities = output.logits.float().softmax(-1).cpu().numpy()
+        keeps = self.keeps_probabilities or probabilities.shape[1] == 2
+        outputs = [_Output(int(each.argmax()), float(each.max()), each if keeps else None) for each in probabilities]
+        return Scored(sums, outputs, self.row_sums(output, batch))
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        from sklearn.metrics import accuracy_score, f1_score  # Takes seconds, and `prepare` never needs it.
-
+    def true_and_predicted(self, rows: Rows, outputs: Outputs) -> tuple[list[int], Ints, Ints]:
+        """Returns the indices of the rows that have a label, and their true and predicted classes."""
         labels = rows.values("labels")
-        pairs = [(labels[index], predicted) for index, (predicted, _) in outputs.items() if labels[index] != IGNORED]
-        if not pairs:
-            return {}
-        true, predicted = zip(*pairs, strict=True)
-        macro_f1 = f1_score(true, predicted, average="macro", zero_division=0)
-        return {"accuracy": float(accuracy_score(true, predicted)), "macro_f1": float(macro_f1)}
+        indices = [index for index in outputs if labels[index] != IGNORED]
+        return indices, labels[indices], np.array([outputs[index].class_id for index in indices], np.int64)
+
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        indices, true, predicted = self.true_and_predicted(rows, outputs)
+        return class_scores(indices, true, predicted, len(self.classes.names)) if indices else {}
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        """Its loss is that of the classes' shares, with half a row added to each."""
+        indices, true, _ = self.true_and_predicted(rows, outputs)
+        sizes = self.class_sizes(train) + 0.5
+        scores = class_scores(indices, true, np.full(len(true), sizes.argmax()), len(sizes))
+        return {"majority class": {"loss": mean(indices, -np.log(sizes / sizes.sum())[true], "positive"), **scores}}
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
-        class_id, score = only(outputs)
-        return {"prediction": self.classes.names[class_id], "score": score}
+        output = only(outputs)
+        names = self.classes.names
+        answer = {"prediction": names[output.class_id], "score": output.probability}
+        for name, threshold in self.thresholds.items():  # There are two classes, and one threshold.
+            positive = names.index(name)
+            chosen = positive if output.probabilities[positive] > threshold else 1 - positive
+            answer = {"prediction": names[chosen], "score": float(output.probabilities[chosen])}
+        if self.keeps_probabilities:
+            answer["scores"] = dict(zip(names, output.probabilities.tolist(), strict=True))
+        return answer
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any] | None:
+        label = rows.record(min(outputs), ["labels"])["labels"]
+        return None if label == IGNORED else (self.classes.names[only(outputs).class_id], self.classes.names[label])
+
+    def doubt(self, rows: Rows, outputs: Outputs) -> Answer | None:
+        """For `audit`: the label, the class that is likeliest, and how likely the label is wrong."""
+        label = rows.record(min(outputs), ["labels"])["labels"]
+        if label == IGNORED:
+            return None
+        output = only(outputs)
+        names = self.classes.names
+        return Answer(names[label], names[output.class_id], label_doubt(output.probabilities, label))
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer | None:
-        (class_id, score) = only(outputs)
+        class_id, score, _ = only(outputs)
         label = rows.record(min(outputs), ["labels"])["labels"]
         if label == IGNORED:
             return None

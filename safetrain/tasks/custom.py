@@ -22,8 +22,10 @@ from safetrain.findings import Finding, refusal, usage_error
 from safetrain.findings.text import describe_error
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.core.base import BaseTask, Outputs, Scored, lengths_of, only
+from safetrain.scores.statistic import Statistic
+from safetrain.tasks.core.base import BaseTask, Outputs, Scored, Scores, lengths_of, only
 from safetrain.tasks.core.batch import FIRST_PASS, IGNORED, Batch, Encoded, stack
+from safetrain.tasks.metrics.extra import resampled
 
 _HEADS = {
     "AutoModel": ("MODEL_MAPPING", "span"),
@@ -239,6 +241,11 @@ class Task(BaseTask):
         return self.couple_rows(outputs)
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        terms, predictions = self._computed(model, batch)
+        return {name: batch.weighted_sum(each) for name, each in terms.items()}, predictions
+
+    def _computed(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """Returns each row's loss, if the rows have labels, and its prediction."""
         inputs = dict(batch.inputs)
         if self.has_first_pass and FIRST_PASS not in inputs:  # Outside a step, a batch stands alone.
             with torch.no_grad():
@@ -253,16 +260,21 @@ class Task(BaseTask):
             shape = "no loss" if losses is None else f"a loss of shape {tuple(losses.shape)}"
             message = f"{self.name} computes {shape} for {len(weights)} rows"
             raise refusal("task-mismatch", message, 'return one loss for each row, as with reduction="none"')
-        return {"labels": batch.weighted_sum(losses)}, predictions
+        return {"labels": losses}, predictions
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
-        sums, predictions = self.forward(model, batch)
-        return Scored(sums, predictions.tolist())
+        terms, predictions = self._computed(model, batch)
+        return Scored({name: batch.weighted_sum(each) for name, each in terms.items()}, predictions.tolist(), terms)
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        roles = [role for role in _ROLES if role in rows.columns]
-        cells = [self._cells(rows.record(index, roles)) for index in outputs]
-        return {name: float(value) for name, value in self.compute_metrics(list(outputs.values()), cells).items()}
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        cells = [self._cells_at(rows, index) for index in outputs]
+        return resampled(self.compute_metrics, list(outputs), list(outputs.values()), cells)
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        return only(outputs), self._cells_at(rows, min(outputs))
+
+    def _cells_at(self, rows: Rows, index: int) -> dict[str, Any]:
+        return self._cells(rows.record(index, [role for role in _ROLES if role in rows.columns]))
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         return {"prediction": only(outputs), "score": None}

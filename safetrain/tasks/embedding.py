@@ -25,7 +25,8 @@ from safetrain.models.limits import Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.sentence_model import SentenceModel
 from safetrain.models.spec import BARE, ModelSpec
-from safetrain.tasks.core.base import Outputs, Scored, as_setting, only
+from safetrain.scores.statistic import Statistic, correlations, mean
+from safetrain.tasks.core.base import Outputs, Scored, Scores, as_setting, only
 from safetrain.tasks.core.batch import FIRST_PASS, Batch, to_device
 from safetrain.tasks.core.several import SeveralSequences, cells_at, key_of
 from safetrain.tasks.metrics.ranking import RANKING, ranking_scores
@@ -45,6 +46,7 @@ from safetrain.tasks.retrieval.queries import (
 
 _PREFIXES = ("", "positive_", "negative_")
 _CORRELATIONS = (Metric("spearman"), Metric("pearson"))
+_OVERLAP_WIDTH = 2048
 _QUERIES_AT_ONCE = 256
 
 
@@ -74,8 +76,9 @@ class Embedding(SeveralSequences):
             return settings | {"data.text": as_setting(text), "data.text_pair": None}
         columns = labelled_columns(data, source)
         names = [each.name for each in (LOSS, *(_CORRELATIONS if columns["data.label"] else RANKING))]
-        if self.options.metric not in names:
-            raise usage_error(f"these rows have no metric {self.options.metric}", f"choose from {', '.join(names)}")
+        metric = self.options.eval.metric
+        if metric not in names and not self.extra_metrics:
+            raise usage_error(f"these rows have no metric {metric}", f"choose from {', '.join(names)}")
         return settings | columns
 
     def _sentence_model(self) -> SentenceModel:
@@ -106,6 +109,10 @@ class Embedding(SeveralSequences):
         is_set = self._model.prompts["query"] or self.options.data.prefix is not None
         found = [] if is_set else missing_prefixes(self.spec.settings, next(iter(splits.values())))
         return found + shared_positives(splits)
+
+    @property
+    def pooling(self) -> str:
+        return str(self._model.pooling)
 
     def unread_weights(self, model: HfModel) -> set[str]:
         return {name for name, _ in model.named_parameters() if name.startswith("pooler.")}
@@ -188,21 +195,38 @@ class Embedding(SeveralSequences):
         vectors = self._vectors(model, batch)[0]
         return Scored({}, list((F.normalize(vectors, dim=-1) if self._model.normalises else vectors).cpu().numpy()))
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
         """The loss is that of steps of the rows in their order, however they were batched."""
+        indices = list(outputs)
         vectors = torch.from_numpy(np.stack(list(outputs.values())))
-        values = self.row_values(rows, np.array(list(outputs)))
+        values = self.row_values(rows, np.array(indices))
         size = self.spec.preprocessing_config.get("batch_size") if self.purpose != "train" else None
         steps = torch.arange(len(vectors)).split(size or self.options.batch_size)
         each = [
             self._losses(vectors[step], {name: own[step.numpy()] for name, own in values.items()}) for step in steps
         ]
         measure = _correlations if "label" in values else _retrieval
-        scores = {"loss": torch.cat(each).mean().item(), **measure(vectors, values)}
+        scores = {"loss": mean(indices, torch.cat(each).numpy(), "positive"), **measure(indices, vectors, values)}
         for width in (width for width in self.options.embedding.dims or () if width < self._width):
-            name, score = next(iter(measure(vectors[..., :width], values).items()))
+            name, score = next(iter(measure(indices, vectors[..., :width], values).items()))
             scores[f"{name}_width_{width}"] = score
         return scores
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        """A text's vector counts its distinct tokens, hashed into a fixed width."""
+        indices = list(outputs)
+        sides = self.sequences(rows)
+        vectors = np.zeros((len(indices), len(sides), _OVERLAP_WIDTH), np.float32)
+        for own, index in zip(vectors, indices, strict=True):
+            for vector, ids in zip(own, rows.record(index, sides).values(), strict=True):
+                vector[ids % _OVERLAP_WIDTH] = 1
+        values = self.row_values(rows, np.array(indices))
+        measure = _correlations if "label" in values else _retrieval
+        return {"token overlap": measure(indices, torch.from_numpy(vectors), values)}
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        first = min(outputs)
+        return outputs[first].tolist(), rows.record(first, ["label"])["label"] if "label" in rows.columns else None
 
     def check_scores(self, step: int, rows: Rows, outputs: Outputs) -> list[Finding]:
         return collapsed(step, np.stack([vectors[0] for vectors in outputs.values()]))
@@ -215,17 +239,13 @@ class Embedding(SeveralSequences):
         return super().preprocessing_config() | own
 
 
-def _correlations(vectors: Tensor, values: Mapping[str, NDArray[Any]]) -> dict[str, float]:
-    from scipy.stats import pearsonr, spearmanr
-
+def _correlations(indices: list[int], vectors: Tensor, values: Mapping[str, NDArray[Any]]) -> Scores:
     similarities = F.cosine_similarity(vectors[:, 0], vectors[:, 1], dim=-1).numpy()
-    if not np.ptp(similarities) > 0 or not np.ptp(values["label"]):
-        return {"spearman": np.nan, "pearson": np.nan}
-    tests = {"spearman": spearmanr, "pearson": pearsonr}
-    return {name: float(test(similarities, values["label"]).statistic) for name, test in tests.items()}
+    scores = correlations(indices, similarities, values["label"], empty=np.nan)
+    return {name: scores[name] for name in ("spearman", "pearson")}
 
 
-def _retrieval(vectors: Tensor, values: Mapping[str, NDArray[Any]]) -> dict[str, float]:
+def _retrieval(indices: list[int], vectors: Tensor, values: Mapping[str, NDArray[Any]]) -> Scores:
     """Each query searches every document of the split."""
     keys = values["keys"]
     unit = F.normalize(vectors, dim=-1)
@@ -234,7 +254,7 @@ def _retrieval(vectors: Tensor, values: Mapping[str, NDArray[Any]]) -> dict[str,
     queries = np.unique(keys[:, 0], return_index=True)[1]
     blocks = np.split(queries, range(_QUERIES_AT_ONCE, len(queries), _QUERIES_AT_ONCE))
     return ranking_scores(
-        (scores, np.isin(documents, keys[keys[:, 0] == keys[query, 0], 1]).astype(float))
+        (indices[query], scores, np.isin(documents, keys[keys[:, 0] == keys[query, 0], 1]).astype(float))
         for block in blocks
         for query, scores in zip(block, (unit[block, 0] @ corpus.T).numpy(), strict=True)
     )

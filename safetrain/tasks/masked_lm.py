@@ -15,9 +15,18 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head
-from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, as_setting, only
+from safetrain.scores.statistic import Statistic
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, Scores, as_setting, only
 from safetrain.tasks.core.batch import IGNORED, Batch, Encoded
-from safetrain.tasks.core.language_model import blank_texts, missed_tokens, perplexity, token_accuracy, token_hits
+from safetrain.tasks.core.language_model import (
+    blank_texts,
+    hits_and_targets,
+    missed_tokens,
+    perplexity,
+    token_accuracy,
+    token_frequencies,
+    token_hits,
+)
 from safetrain.tasks.preprocessing.blocks import Blocks, block_setting, block_size
 from safetrain.tasks.preprocessing.budget import too_long
 from safetrain.tasks.preprocessing.tokenise import special_tokens
@@ -116,13 +125,19 @@ class MaskedLM(BaseTask):
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
         if self.labelled:
-            return Scored(sums, token_hits(output, batch.inputs["labels"]))
+            return Scored(sums, token_hits(output, batch.inputs["labels"]), self.row_sums(output, batch))
         hidden = zip(output.logits, batch.inputs["input_ids"].eq(self.mask_id or 0), strict=True)
         best = [logits[masks].float().softmax(-1).max(-1) for logits, masks in hidden]
         return Scored(sums, [(each.indices.tolist(), each.values.tolist()) for each in best])
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        return {"perplexity": perplexity(loss), "accuracy": token_accuracy(outputs.values())}
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        return {"perplexity": perplexity(loss), "accuracy": token_accuracy(outputs)}
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        return token_frequencies(self, rows, list(outputs), train, "accuracy")
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        return hits_and_targets(outputs.values())
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
         return missed_tokens(outputs.values())

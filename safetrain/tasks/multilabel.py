@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cells import TEXTS
@@ -17,9 +18,11 @@ from safetrain.findings.commands import override
 from safetrain.findings.text import listed
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.core.base import Answer, Outputs, Scored, only
+from safetrain.scores.statistic import Statistic, mean
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Scores, only
 from safetrain.tasks.core.batch import Batch
 from safetrain.tasks.core.labelled import LABEL_FILES, SEQUENCE_HEAD, Labelled
+from safetrain.tasks.metrics.classes import USUAL_THRESHOLD, multilabel_scores
 from safetrain.tasks.preprocessing.class_checks import doubtful_classes, stray_labels
 from safetrain.tasks.preprocessing.classes import declared_names, find_classes, label_counts, set_classes
 
@@ -32,7 +35,6 @@ _NOT_FLAGS = Cause(
     "each class of a multilabel task is on or off, and the loss would take any other value without a word",
     advice="correct the labels",
 )
-_THRESHOLD = 0.5
 
 
 class Multilabel(Labelled):
@@ -148,29 +150,48 @@ class Multilabel(Labelled):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        return Scored(sums, list(output.logits.float().sigmoid().cpu().numpy()))
+        return Scored(sums, list(output.logits.float().sigmoid().cpu().numpy()), self.row_sums(output, batch))
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        from sklearn.metrics import accuracy_score, average_precision_score, f1_score
+    def true_and_scores(self, rows: Rows, outputs: Outputs) -> tuple[Mask, NDArray[Any]]:
+        """Both have the shape (rows, classes)."""
+        true = np.stack([rows.record(index, ["labels"])["labels"] for index in outputs]).astype(bool)
+        return true, np.nan_to_num(np.stack(list(outputs.values())))
 
-        true = np.stack([rows.record(index, ["labels"])["labels"] for index in outputs]).astype(int)
-        scores = np.nan_to_num(np.stack(list(outputs.values())))
-        chosen = (scores > _THRESHOLD).astype(int)
-        f1 = {f"{kind}_f1": float(f1_score(true, chosen, average=kind, zero_division=0)) for kind in ("micro", "macro")}
-        ranking = average_precision_score(true, scores, average="micro") if true.any() else 0.0
-        return {**f1, "accuracy": float(accuracy_score(true, chosen)), "average_precision": float(ranking)}
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        return multilabel_scores(list(outputs), *self.true_and_scores(rows, outputs))
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        """It gives every row the classes that most rows have, or else the commonest one."""
+        true = self.true_and_scores(rows, outputs)[0]
+        sizes = self.classes.sizes(train.split)
+        shares = np.array([sizes.get(name, 0) + 0.5 for name in self.classes.names]) / (len(train) + 1)
+        losses = -np.log(np.where(true, shares, 1 - shares).clip(min=1e-12)).mean(axis=1)
+        guess = np.where(shares == shares.max(), 1.0, shares)
+        scores = multilabel_scores(list(outputs), true, np.broadcast_to(guess, true.shape))
+        return {"commonest labels": {"loss": mean(list(outputs), losses, "positive"), **scores}}
+
+    def _names(self, scores: NDArray[Any]) -> list[str]:
+        return [self.classes.names[at] for at in np.flatnonzero(scores > USUAL_THRESHOLD)]
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        return self._names(only(outputs)), self._names(rows.record(min(outputs), ["labels"])["labels"])
+
+    def doubt(self, rows: Rows, outputs: Outputs) -> Answer:
+        """For `audit`. A row is as doubtful as the class on which the model disagrees most."""
+        true = rows.record(min(outputs), ["labels"])["labels"]
+        scores = only(outputs)
+        return Answer(", ".join(self._names(true)), ", ".join(self._names(scores)), float(np.abs(true - scores).max()))
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         scores = dict(zip(self.classes.names, only(outputs).tolist(), strict=True))
-        chosen = [name for name, score in scores.items() if score > _THRESHOLD]
+        chosen = [name for name, score in scores.items() if score > self.thresholds.get(name, USUAL_THRESHOLD)]
         return {"prediction": chosen, "score": [scores[name] for name in chosen], "scores": scores}
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
         true = rows.record(min(outputs), ["labels"])["labels"]
         scores = only(outputs)
-        expected, given = (
-            [self.classes.names[i] for i in np.flatnonzero(each > _THRESHOLD)] for each in (true, scores)
-        )
+        expected = self._names(true)
+        given = self._names(scores)
         wanted, found = (frozenset((name, 0) for name in names) for names in (expected, given))
         return Answer(
             ", ".join(expected), ", ".join(given), float(np.abs(true - scores).sum()) * (wanted != found), wanted, found

@@ -22,14 +22,15 @@ from safetrain.findings import Finding, refusal, usage_error
 from safetrain.models.hub import HfModel, resolved_commit
 from safetrain.models.limits import Limits
 from safetrain.models.spec import ModelSpec
+from safetrain.scores.statistic import Statistic, constant, mean, ratio, roc_auc
 from safetrain.tasks.causal_lm import CausalLM
-from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Purpose, Scored, only
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Purpose, Scored, Scores, only
 from safetrain.tasks.core.batch import FIRST_PASS, IGNORED, Batch, Encoded, pad, to_device
 from safetrain.tasks.core.language_model import marked, new_tokens
 from safetrain.tasks.core.losses import TokenLogProbabilities, token_log_probabilities
 from safetrain.tasks.core.several import cells_at
 from safetrain.tasks.preferences import losses
-from safetrain.tasks.preferences.checks import longer_wins
+from safetrain.tasks.preferences.checks import longer_wins, win_rate
 from safetrain.tasks.preferences.compared_answers import ComparedAnswers, has_pairs
 from safetrain.tasks.preferences.encoding import ANSWER_TOKENS, DESIRABLE, THUMBS
 
@@ -194,7 +195,7 @@ class Preference(ComparedAnswers):
         return self.beta * (sums - to_device(batch.row_values["reference"][:, : sums.shape[1]].copy(), sums.device))
 
     def _compute(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any, Tensor, Tensor]:
-        """Returns the terms of the loss, the model's output, the rewards and the log-probabilities."""
+        """Returns each row's terms of the loss, the model's output, the rewards and the log-probabilities."""
         settings = self.options.preference
         scores, output = self._token_scores(model, batch)
         sums, means = self._answer_scores(scores, batch)
@@ -206,15 +207,16 @@ class Preference(ComparedAnswers):
             each = losses.kto(rewards[:, 0], baseline, is_desirable, settings.undesirable_weight)
         elif self.loss == "orpo":
             each = self.beta * losses.odds_ratio(means)
-            terms["tokens"] = batch.weighted_sum(-scores[::2].sum(dim=1))
+            terms["tokens"] = -scores[::2].sum(dim=1)
         else:
             each = losses.pairwise(rewards, settings.gamma if self.loss == "simpo" else 0)
         if getattr(output, "aux_loss", None) is not None:
             each = each + self.spec.config.router_aux_loss_coef * output.aux_loss
-        return {"labels": batch.weighted_sum(each), **terms}, output, rewards, sums
+        return {"labels": each, **terms}, output, rewards, sums
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[dict[str, Tensor], Any]:
-        return self._compute(model, batch)[:2]
+        terms, output, _, _ = self._compute(model, batch)
+        return _summed(terms, batch), output
 
     def check_step(self, step: int, loss: float, is_half: bool) -> list[Finding]:
         """Before its first update the model is its own reference, so every margin is zero."""
@@ -229,24 +231,27 @@ class Preference(ComparedAnswers):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         terms, _, rewards, sums = self._compute(model, batch)
-        return Scored(terms, list(map(_Output, rewards.tolist(), sums.tolist())))
+        return Scored(_summed(terms, batch), list(map(_Output, rewards.tolist(), sums.tolist())), terms)
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        from sklearn.metrics import roc_auc_score
-
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        indices = list(outputs)
         rewards = np.array([each.rewards for each in outputs.values()])
         if self.loss != "kto":
             margins = rewards[:, 0] - rewards[:, 1]
-            scores = {"reward_accuracy": float(np.sign(margins).mean() + 1) / 2, "reward_margin": float(margins.mean())}
-            return scores | {"longer_wins": longer_wins(rows, list(outputs))}
-        desirable = rows.flagged(DESIRABLE)[list(outputs)]
+            scores = {"reward_accuracy": win_rate(indices, margins), "reward_margin": mean(indices, margins, "any")}
+            return scores | {"longer_wins": longer_wins(rows, indices)}
+        desirable = rows.flagged(DESIRABLE)[indices]
         if desirable.all() or not desirable.any() or not np.isfinite(rewards).all():
-            return dict.fromkeys(("reward_accuracy", "reward_margin", "longer_wins"), math.nan)
+            return dict.fromkeys(("reward_accuracy", "reward_margin", "longer_wins"), constant(math.nan))
+        good, bad = (ratio(indices, rewards[:, 0] * side, side).compute for side in (desirable, ~desirable))
         return {
-            "reward_accuracy": float(roc_auc_score(desirable, rewards[:, 0])),
-            "reward_margin": float(rewards[desirable].mean() - rewards[~desirable].mean()),
-            "longer_wins": float(roc_auc_score(desirable, rows.values(ANSWER_TOKENS)[list(outputs)])),
+            "reward_accuracy": roc_auc(indices, desirable, rewards[:, 0]),
+            "reward_margin": Statistic(indices, lambda counts: good(counts) - bad(counts)),
+            "longer_wins": roc_auc(indices, desirable, rows.values(ANSWER_TOKENS)[indices]),
         }
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        return {"longer answer": {"reward_accuracy": self.score_split(rows, outputs, constant(0))["longer_wins"]}}
 
     def check_scores(self, step: int, rows: Rows, outputs: Outputs) -> list[Finding]:
         is_chosen = rows.flagged(DESIRABLE)
@@ -268,17 +273,21 @@ class Preference(ComparedAnswers):
         if self.loss == "kto":
             return None
         chosen, rejected = only(outputs).rewards
-        return self.compared(rows, min(outputs), chosen - rejected)
+        return self.compared(chosen - rejected)
 
     def preprocessing_config(self) -> dict[str, Any]:
         settings = self.options.preference
         name = settings.reference or self.spec.settings.name
         place = str(Path(name).expanduser().resolve()) if exists(name) else name
         return super().preprocessing_config() | {
-            "generate": self.options.generate.model_dump(),
+            "generate": self.options.generate.for_scores,
             "preference": settings.model_dump() | {"reference": place if self.has_reference else None},
             "reference_revision": None if settings.reference else resolved_commit(self.spec.settings),
         }
+
+
+def _summed(terms: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+    return {name: batch.weighted_sum(each) for name, each in terms.items()}
 
 
 class _Generation(CausalLM):

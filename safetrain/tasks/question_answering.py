@@ -25,7 +25,8 @@ from safetrain.models.hub import HfModel
 from safetrain.models.limits import Limits
 from safetrain.models.spec import Head
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, as_setting, by_record
+from safetrain.scores.statistic import Statistic, mean
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, Scores, as_setting, by_record
 from safetrain.tasks.core.batch import Batch, to_device
 from safetrain.tasks.core.language_model import marked
 from safetrain.tasks.metrics.answers import Answers, BadAnswerError, match
@@ -192,7 +193,9 @@ class QuestionAnswering(BaseTask):
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, logits = self.forward(model, batch)
         pairs = zip(logits.cpu(), batch.indices.tolist(), strict=False)
-        return Scored(sums, [self._best(each, rows, index) for each, index in pairs])
+        is_known = batch.term_weights and not self.keeps_custom_loss
+        row_sums = {"labels": _span_losses(logits, batch.inputs["labels"])} if is_known else {}
+        return Scored(sums, [self._best(each, rows, index) for each, index in pairs], row_sums)
 
     def _best(self, logits: Tensor, rows: Rows, index: int) -> _Best:
         row = rows.record(index, ["input_ids", *([] if self.tokenised else [CHARACTER_STARTS])])
@@ -229,10 +232,16 @@ class QuestionAnswering(BaseTask):
         is_null = first == last == null_position(ids, self.spec.tokenizer)
         return [] if is_null else [self._text(rows, index, first, last)["prediction"]]
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
         questions = by_record(rows, outputs).values()
-        scores = [match(self.prediction(rows, own)["prediction"], self._accepted(rows, min(own))) for own in questions]
-        return dict(zip(("exact_match", "f1"), np.mean(scores, axis=0).tolist(), strict=True))
+        return _matches({min(own): self.prediction_and_reference(rows, own) for own in questions})
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        firsts = map(min, by_record(rows, outputs).values())
+        return {"no answer": _matches({index: ("", self._accepted(rows, index)) for index in firsts})}
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        return self.prediction(rows, outputs)["prediction"], self._accepted(rows, min(outputs))
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         index = max(outputs, key=lambda index: outputs[index].logit)
@@ -273,6 +282,12 @@ def _positions(batch: Batch) -> dict[str, Tensor]:
 def _span_logits(output: Any, batch: Batch) -> Tensor:
     logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
     return logits.masked_fill(batch.inputs["attention_mask"][..., None] == 0, torch.finfo(logits.dtype).min)
+
+
+def _matches(questions: Mapping[int, tuple[str, list[str]]]) -> Scores:
+    """Takes each question's guess and accepted answers, by the index of its first window."""
+    exact, f1 = np.array([match(*pair) for pair in questions.values()]).T
+    return {"exact_match": mean(list(questions), exact), "f1": mean(list(questions), f1)}
 
 
 def _span_losses(logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A number for each text, or pair of texts."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +18,8 @@ from safetrain.findings.text import shorten
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
 from safetrain.models.weights import WITHIN_REACH
-from safetrain.tasks.core.base import Answer, Outputs, Scored, only
+from safetrain.scores.statistic import Statistic, correlations, mean
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Scores, only
 from safetrain.tasks.core.batch import Batch
 from safetrain.tasks.core.labelled import LABEL_FILES, SEQUENCE_HEAD, Labelled
 from safetrain.tasks.preprocessing.class_checks import has_label
@@ -144,19 +144,25 @@ class Regression(Labelled):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        return Scored(sums, output.logits[:, 0].float().tolist())
+        return Scored(sums, output.logits[:, 0].float().tolist(), self.row_sums(output, batch))
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        from scipy.stats import rankdata
-
-        true = rows.values("label")[list(outputs)]
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        indices = list(outputs)
+        true = rows.values("label")[indices]
         predicted = np.array(list(outputs.values()))
         return {
-            "rmse": math.sqrt(np.mean((true - predicted) ** 2)),
-            "mae": float(np.mean(np.abs(true - predicted))),
-            "pearson": _correlation(true, predicted),
-            "spearman": _correlation(rankdata(true), rankdata(predicted)),
+            "rmse": mean(indices, (true - predicted) ** 2, "positive").mapped(np.sqrt),
+            "mae": mean(indices, np.abs(true - predicted), "positive"),
+            **correlations(indices, true, predicted, empty=0.0),
         }
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        guess = float(train.values("label").mean())
+        loss = mean(list(outputs), (rows.values("label")[list(outputs)] - guess) ** 2, "positive")
+        return {"mean label": {"loss": loss, **self.score_split(rows, dict.fromkeys(outputs, guess), loss)}}
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        return only(outputs), rows.record(min(outputs), ["label"])["label"]
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         return {"prediction": only(outputs), "score": None}
@@ -176,8 +182,3 @@ def _is_total(values: Any) -> Mask:
     mask = np.zeros(len(values), bool)
     mask[-1:] = is_sum
     return mask
-
-
-def _correlation(first: Any, second: Any) -> float:
-    """0 where either side is constant, and none is defined."""
-    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0

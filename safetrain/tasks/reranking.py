@@ -20,7 +20,8 @@ from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Finding
 from safetrain.models.hub import HfModel, Tokenizer
 from safetrain.models.spec import Head, ModelSpec
-from safetrain.tasks.core.base import BaseTask, Outputs, Scored
+from safetrain.scores.statistic import Statistic, constant
+from safetrain.tasks.core.base import BaseTask, Outputs, Scored, Scores
 from safetrain.tasks.core.batch import Batch
 from safetrain.tasks.core.labelled import SEQUENCE_HEAD
 from safetrain.tasks.metrics.ranking import RANKING, ranking_scores
@@ -112,9 +113,9 @@ class Reranking(BaseTask):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        return Scored(sums, output.logits[:, 0].tolist())
+        return Scored(sums, output.logits[:, 0].tolist(), self.row_sums(output, batch))
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
         """Each query ranks its own documents, each once. One that has a single document says nothing."""
         keys = rows.values(_QUERY)
         labels = rows.measure("labels", lambda array: array.flatten(), "only")
@@ -123,7 +124,14 @@ class Reranking(BaseTask):
         for index in outputs:
             by_query[keys[index]].setdefault(documents[index], index)
         ranked = (list(own.values()) for own in by_query.values() if len(own) > 1)
-        return ranking_scores((np.array([outputs[index] for index in own]), labels[own]) for own in ranked)
+        return ranking_scores((own[0], np.array([outputs[index] for index in own]), labels[own]) for own in ranked)
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        noise = dict(zip(outputs, np.random.default_rng(0).random(len(outputs)), strict=True))
+        return {"random order": self.score_split(rows, noise, constant(0))}
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        return list(outputs.values()), [float(rows.record(index, ["labels"])["labels"][0]) for index in outputs]
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         logits = np.array(list(outputs.values())).squeeze()

@@ -16,10 +16,11 @@ from safetrain.data.source import Source
 from safetrain.findings import Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head, ModelSpec
-from safetrain.tasks.core.base import Answer, Outputs, Scored, only
+from safetrain.scores.statistic import Statistic, mean
+from safetrain.tasks.core.base import Answer, Outputs, Scored, Scores, only
 from safetrain.tasks.core.batch import Batch, pad
 from safetrain.tasks.core.labelled import SEQUENCE_HEAD
-from safetrain.tasks.preferences.checks import longer_wins
+from safetrain.tasks.preferences.checks import longer_wins, win_rate
 from safetrain.tasks.preferences.compared_answers import ComparedAnswers, has_pairs
 from safetrain.tasks.preferences.losses import pairwise
 
@@ -71,12 +72,17 @@ class Reward(ComparedAnswers):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        return Scored(sums, _scores(output, batch).tolist())
+        scores = _scores(output, batch)
+        return Scored(sums, scores.tolist(), {"labels": pairwise(scores)} if self.labelled else {})
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        indices = list(outputs)
         margins = np.array([chosen - rejected for chosen, rejected in outputs.values()])
-        accuracy = float(np.sign(margins).mean() + 1) / 2
-        return {"accuracy": accuracy, "margin": float(margins.mean()), "longer_wins": longer_wins(rows, list(outputs))}
+        scores = {"accuracy": win_rate(indices, margins), "margin": mean(indices, margins, "any")}
+        return scores | {"longer_wins": longer_wins(rows, indices)}
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        return {"longer answer": {"accuracy": longer_wins(rows, list(outputs))}}
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         scores = only(outputs)
@@ -84,7 +90,7 @@ class Reward(ComparedAnswers):
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
         chosen, rejected = only(outputs)
-        return self.compared(rows, min(outputs), chosen - rejected)
+        return self.compared(chosen - rejected)
 
 
 def _scores(output: Any, batch: Batch) -> Tensor:

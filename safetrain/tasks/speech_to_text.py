@@ -1,6 +1,7 @@
 """Writing down what an audio clip says: with a decoder, as Whisper does, or by CTC."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
 
 from safetrain.config.metrics import CER, LOSS, WER
 from safetrain.config.schema import DataConfig
@@ -27,7 +30,8 @@ from safetrain.models.probing.probe import length_bound
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head, ModelSpec
 from safetrain.models.special_tokens import settle_start_and_end
-from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Purpose, Scored, only
+from safetrain.scores.statistic import Statistic, constant
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Purpose, Scored, Scores, only
 from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, stack
 from safetrain.tasks.core.language_model import new_tokens
 from safetrain.tasks.media.audio import Clips
@@ -73,6 +77,8 @@ _REWRITTEN = Cause(
     "transcripts take the vocabulary's letter case, or lose punctuation that it lacks",
     severity="note",
 )
+
+_ROWS_COUNTED = 10_000
 
 
 class SpeechToText(BaseTask):
@@ -200,18 +206,27 @@ class SpeechToText(BaseTask):
         arrays = {name: stack([example[name] for example in examples], fill) for name, fill in fills.items()}
         return arrays, np.array([self._clips.tokens(example) for example in examples])
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        return error_rates([rows.record(index, ["target"])["target"] for index in outputs], list(outputs.values()))
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        references = [rows.record(index, ["target"])["target"] for index in outputs]
+        return error_rates(list(outputs), references, list(outputs.values()))
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        words = Counter(word for text in islice(train.cells("target"), _ROWS_COUNTED) for word in text.split())
+        guesses = dict.fromkeys(outputs, max(words, key=words.__getitem__, default=""))
+        return {"commonest word": self.score_split(rows, guesses, constant(0))}
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        return only(outputs), rows.record(min(outputs), ["target"])["target"]
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         return {"prediction": only(outputs), "score": None}
 
     def answers(self, rows: Rows, outputs: Outputs) -> Answer:
         expected = rows.record(min(outputs), ["target"])["target"]
-        return Answer(expected, only(outputs), error_rates([expected], [only(outputs)])["wer"])
+        return Answer(expected, only(outputs), error_rates([0], [expected], [only(outputs)])["wer"].value)
 
     def preprocessing_config(self) -> dict[str, Any]:
-        return {**super().preprocessing_config(), "generate": self.options.generate.model_dump()}
+        return {**super().preprocessing_config(), "generate": self.options.generate.for_scores}
 
 
 def _holding(rows: Rows, column: str, index: int) -> Example:
@@ -277,13 +292,15 @@ class _WithDecoder(SpeechToText):
             self.options = self.options.updated({"generate.max_new_tokens": new_tokens(longest, room)})
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
-        sums = self.forward(model, batch)[0] if self.labelled else {}
+        sums, output = self.forward(model, batch) if self.labelled else ({}, None)
+        row_sums = self.row_sums(output, batch)
+        del output
         audio = {name: each for name, each in batch.inputs.items() if name != "labels"}
         written = model.generate(
-            **audio, **self.options.generate.model_dump(), do_sample=False, synced_gpus=in_lockstep
+            **audio, **self.options.generate.arguments(predicts=not self.labelled), synced_gpus=in_lockstep
         )
         texts = self.spec.require_tokenizer().batch_decode(written.tolist(), skip_special_tokens=True)
-        return Scored(sums, [text.strip() for text in texts])
+        return Scored(sums, [text.strip() for text in texts], row_sums)
 
 
 class _Ctc(SpeechToText):
@@ -339,7 +356,20 @@ class _Ctc(SpeechToText):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        return Scored(sums, self.spec.require_tokenizer().batch_decode(output.logits.argmax(-1).tolist()))
+        texts = self.spec.require_tokenizer().batch_decode(output.logits.argmax(-1).tolist())
+        return Scored(sums, texts, self.row_sums(output, batch))
+
+    def row_sums(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """The clips of a batch are about equally long, so each is given all of the frames."""
+        if not self.labelled or self.keeps_custom_loss:
+            return {}
+        frames = output.logits.float().log_softmax(-1).transpose(0, 1).cpu()
+        labels = batch.host["labels"]
+        lengths = (labels != IGNORED).sum(1)
+        spans = torch.full_like(lengths, len(frames))
+        blank = self.spec.config.pad_token_id
+        losses = F.ctc_loss(frames, labels.clamp(min=0), spans, lengths, blank, "none", zero_infinity=True)
+        return {"labels": losses / lengths.clamp(min=1)}
 
 
 def _frames_needed(labels: pa.Array) -> pa.Array:

@@ -2,24 +2,27 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from safetrain.config.metrics import LOSS, Metric
 from safetrain.data.cells import INTEGERS
 from safetrain.data.columns import Role, find_column, holds_lists, missing_column, one_column, text_columns
 from safetrain.data.names import TAG_NAMES, WORD_NAMES, named
-from safetrain.data.rows import Rows
+from safetrain.data.rows import Ints, Rows
 from safetrain.data.source import Source
 from safetrain.data.violations import Cause, Violation, violations_at
 from safetrain.findings import Example, Finding
 from safetrain.models.hub import HfModel
 from safetrain.models.spec import Head
-from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, by_record
+from safetrain.scores.statistic import Statistic
+from safetrain.tasks.core.base import Answer, BaseTask, Outputs, Scored, Scores, by_record
 from safetrain.tasks.core.batch import IGNORED, Batch
 from safetrain.tasks.core.labelled import LABEL_FILES
+from safetrain.tasks.metrics.classes import label_doubt
 from safetrain.tasks.metrics.entities import entities, entity_scores
 from safetrain.tasks.preprocessing.class_checks import doubtful_classes, stray_labels
 from safetrain.tasks.preprocessing.classes import find_classes, set_classes
@@ -49,6 +52,14 @@ _INSIDE_WORD = Cause(
     severity="warning",
 )
 _SHOWN_TOKENS = 24
+
+
+class _Output(NamedTuple):
+    """Each has an entry for each word of a window."""
+
+    tags: Ints
+    scores: NDArray[np.float32]
+    probabilities: NDArray[np.float32] | None
 
 
 class TokenClassification(BaseTask):
@@ -169,14 +180,13 @@ class TokenClassification(BaseTask):
 
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         sums, output = self.forward(model, batch)
-        best = output.logits.float().softmax(-1).max(-1)
-        tags = best.indices.cpu().numpy()
-        scores = best.values.cpu().numpy()
         outputs = []
-        for nth, index in enumerate(batch.indices):
+        for index, tokens in zip(batch.indices, output.logits.float().softmax(-1).cpu().numpy(), strict=False):
             starts = self._starts(rows, int(index))
-            outputs.append((np.where(starts == NO_TOKEN, NO_TOKEN, tags[nth, starts]), scores[nth, starts]))
-        return Scored(sums, outputs)
+            words = tokens[starts]
+            tags = np.where(starts == NO_TOKEN, NO_TOKEN, words.argmax(-1))
+            outputs.append(_Output(tags, words.max(-1), words if self.keeps_probabilities else None))
+        return Scored(sums, outputs, self.row_sums(output, batch))
 
     def _starts(self, rows: Rows, index: int) -> Any:
         if not self.tokenised:
@@ -186,10 +196,44 @@ class TokenClassification(BaseTask):
 
     def _tags(self, outputs: Outputs) -> list[str]:
         """A word that the tokenizer drops, such as a lone zero-width space, is outside any entity."""
-        return [self.classes.names[tag] if tag != NO_TOKEN else "O" for tags, _ in outputs.values() for tag in tags]
+        return [self.classes.names[tag] if tag != NO_TOKEN else "O" for each in outputs.values() for tag in each.tags]
 
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
-        return entity_scores(self._both_tags(rows, windows) for windows in by_record(rows, outputs).values())
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
+        records = by_record(rows, outputs).values()
+        return entity_scores(list(map(min, records)), (self._both_tags(rows, windows) for windows in records))
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        [(tag, _)] = self.classes.sizes(train.split).most_common(1)
+        records = by_record(rows, outputs).values()
+        true = (self._both_tags(rows, windows)[0] for windows in records)
+        return {"majority tag": entity_scores(list(map(min, records)), ((tags, [tag] * len(tags)) for tags in true))}
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any]:
+        true, predicted = self._both_tags(rows, outputs)
+        return predicted, true
+
+    def _labelled_words(self, rows: Rows, windows: Outputs) -> list[tuple[int, str]]:
+        """Returns the position in the outputs and the text of each word that has a tag."""
+        ids = self.classes.ids_for(rows)
+        is_labelled = [ids[tag] >= 0 for index in windows for tag in rows.record(index, ["label"])["label"]]
+        if self.tokenised:
+            return list(enumerate(f"token {at}" for at in np.flatnonzero(is_labelled)))
+        words = (word for index in windows for word in rows.record(index, ["words"])["words"])
+        return [(at, word) for at, word in enumerate(words) if is_labelled[at]]
+
+    def doubt(self, rows: Rows, outputs: Outputs) -> Answer | None:
+        """For `audit`. A sentence is as doubtful as its most doubtful word."""
+        tags = np.concatenate([each.tags for each in outputs.values()])
+        probabilities = np.concatenate([each.probabilities for each in outputs.values()])
+        words = zip(self._labelled_words(rows, outputs), *self._both_tags(rows, outputs), strict=True)
+        doubts = [
+            Answer(
+                f"{word}: {true}", f"{word}: {given}", label_doubt(probabilities[at], self.classes.names.index(true))
+            )
+            for (at, word), true, given in words
+            if tags[at] != NO_TOKEN
+        ]
+        return max(doubts, key=lambda each: each.error, default=None)
 
     def _both_tags(self, rows: Rows, windows: Outputs) -> tuple[list[str], list[str]]:
         """A sentence's true and predicted tags."""
@@ -204,14 +248,27 @@ class TokenClassification(BaseTask):
         wanted, found = (
             frozenset((kind, (a, b)) for kind, a, b in entities(tags)) for tags in self._both_tags(rows, outputs)
         )
+        words = [word for _, word in self._labelled_words(rows, outputs)]
         expected, given = (
-            ", ".join(f"{kind} at words {a} to {b - 1}" for kind, (a, b) in sorted(each)) for each in (wanted, found)
+            ", ".join(f"{' '.join(words[a:b])} ({kind})" for kind, (a, b) in sorted(each, key=lambda pair: pair[1]))
+            for each in (wanted, found)
         )
         return Answer(expected, given, len(wanted ^ found), wanted, found)
 
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
+        answer = self._prediction(rows, outputs)
+        if self.keeps_probabilities:
+            words = (word for each in outputs.values() for word in zip(each.tags, each.probabilities, strict=True))
+            names = self.classes.names
+            answer["scores"] = [
+                None if tag == NO_TOKEN else dict(zip(names, own.tolist(), strict=True)) for tag, own in words
+            ]
+        return answer
+
+    def _prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         tags = self._tags(outputs)
-        scores = [None if t == NO_TOKEN else float(s) for each in outputs.values() for t, s in zip(*each, strict=True)]
+        pairs = (pair for each in outputs.values() for pair in zip(each.tags, each.scores, strict=True))
+        scores = [None if tag == NO_TOKEN else float(score) for tag, score in pairs]
         if self.tokenised:
             return {"prediction": tags, "score": scores}
         words = [word for index in outputs for word in rows.record(index, ["words"])["words"]]

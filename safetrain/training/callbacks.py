@@ -10,7 +10,7 @@ from torch import nn
 
 from safetrain.findings import usage_error
 from safetrain.models.custom_code import build_subclass
-from safetrain.tasks.core.base import Outputs
+from safetrain.training.scoring import Evaluation
 from safetrain.training.step import StepResult
 
 
@@ -34,15 +34,6 @@ class Run:
     def request_stop(self) -> None:
         """Ends training on all ranks before another step. The model is scored and exported as usual."""
         self.stop_requested = True
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The scores of a split. `outputs` holds what the task kept of each row, by the row's index."""
-
-    split: str
-    metrics: dict[str, float]
-    outputs: Outputs
 
 
 class Callback:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,11 +15,9 @@ from safetrain.findings import Finding, SafetrainError
 from safetrain.models.probing.prober import Prober
 from safetrain.models.probing.watch import OverrunError
 from safetrain.strategies.base import Strategy, batch_norms
-from safetrain.training.evaluation import evaluate, run_largest_batch
 from safetrain.training.job import Job
+from safetrain.training.scoring_check import rehearse_scoring
 from safetrain.training.step import run_step
-
-_ROWS_TO_SCORE = 2
 
 
 def dry_run_without_weights(job: Job, prober: Prober) -> None:
@@ -53,11 +50,8 @@ def dry_run_steps(job: Job, strategy: Strategy) -> tuple[list[Finding], float]:
     seconds_a_token = (time.perf_counter() - started) / max(result.tokens, 1)
     job.skipped = skipped
     job.tell = tell
-    for split in (name for name in job.splits if name != "train"):
-        longest = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_ROWS_TO_SCORE]
-        evaluate(job, strategy, split, longest)
-        run_largest_batch(job, strategy, split)
-    findings = unused_parameters(sorted(set.intersection(*unused)) if unused else [])
+    findings = [each for split in job.splits if split != "train" for each in rehearse_scoring(job, strategy, split)]
+    findings += unused_parameters(sorted(set.intersection(*unused)) if unused else [])
     return [*findings, *_batch_dependence(job, strategy), *_of_task(job, strategy)], seconds_a_token
 
 

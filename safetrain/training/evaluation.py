@@ -13,16 +13,15 @@ from numpy.typing import NDArray
 from safetrain.data.rows import Ints
 from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.strategies.base import Strategy
-from safetrain.tasks.core.base import Outputs, Scored
+from safetrain.tasks.core.base import EVALUATION_SEED, Outputs, Scored
 from safetrain.tasks.core.batch import Batch
 from safetrain.training.job import Job
 from safetrain.training.memory import PassTooLargeError, row_too_large
 
-# No training step has the number 0. Every evaluation hides the same tokens, so scores compare across runs too.
-_SEED = (0, 0)
-
 # For each term of the loss, a value for each source.
 Terms = dict[str, NDArray[np.float64]]
+# For one term of the loss, each row's sum and weight, by the row's index.
+RowTerms = dict[int, tuple[float, float]]
 # Hears about how many rows are done.
 Advance = Callable[[int], None] | None
 # Is asked after each batch whether this rank wants to stop.
@@ -35,6 +34,7 @@ class Losses:
 
     whole: float
     by_source: list[float]
+    by_row: dict[str, RowTerms]
 
 
 class GivenUpError(Exception):
@@ -52,24 +52,6 @@ def rows_to_score(job: Job, split: str) -> Ints:
     return np.flatnonzero(np.isin(places, chosen))
 
 
-def evaluate(job: Job, strategy: Strategy, split: str, indices: Ints, advance: Advance = None) -> dict[str, float]:
-    return metrics_of(job, split, *infer(job, strategy, split, indices, advance))
-
-
-def metrics_of(job: Job, split: str, losses: Losses, outputs: Outputs) -> dict[str, float]:
-    """A mixture's scores are over all of its rows, and are followed by each source's, such as `reviews/loss`."""
-    rows = job.splits[split]
-    metrics = {"loss": losses.whole, **job.task.score_split(rows, outputs, losses.whole)}
-    for number, name in enumerate(rows.members if len(rows.members) > 1 else ()):
-        start, stop = rows.member_starts[number : number + 2].tolist()
-        own = {index: output for index, output in outputs.items() if start <= index < stop}
-        if own:
-            loss = losses.by_source[number]
-            scores = {"loss": loss, **job.task.score_split(rows, own, loss)}
-            metrics |= {f"{name}/{metric}": score for metric, score in scores.items()}
-    return metrics
-
-
 def infer(
     job: Job, strategy: Strategy, split: str, indices: Ints, advance: Advance = None, give_up: GiveUp = None
 ) -> tuple[Losses, Outputs]:
@@ -78,14 +60,18 @@ def infer(
     sums: Terms = defaultdict(lambda: np.zeros(len(starts) - 1))
     weights: Terms = defaultdict(lambda: np.zeros(len(starts) - 1))
     outputs: dict[int, Any] = {}
+    by_row: dict[str, RowTerms] = defaultdict(dict)
     strategy.set_training(False)
     stopping = False
-    for batch, scored in _scored(job, strategy, split, job.own_batches(split, indices, _SEED)):
+    for batch, scored in _scored(job, strategy, split, job.own_batches(split, indices, EVALUATION_SEED)):
         job.group.activity.tick()
         source = starts.searchsorted(batch.indices.max(initial=0), side="right") - 1
         for name, term in scored.sums.items():
             sums[name][source] += float(term)
             weights[name][source] += batch.term_weights[name]
+        for name, each in scored.row_sums.items():
+            pairs = zip(each.tolist(), batch.row_weights[name].tolist(), strict=True)
+            by_row[name].update(zip(batch.indices.tolist(), pairs, strict=False))
         outputs.update(zip(batch.indices.tolist(), scored.outputs, strict=False))
         if advance:
             advance(len(outputs) * job.group.world.size)
@@ -94,15 +80,16 @@ def infer(
         if stopping:
             break
 
-    parts = job.group.gather((dict(sums), dict(weights), outputs, stopping))
+    parts = job.group.gather((dict(sums), dict(weights), outputs, stopping, dict(by_row)))
     if any(part[3] for part in parts):
         raise GivenUpError
-    losses = _losses([part[0] for part in parts], [part[1] for part in parts], len(starts) - 1)
+    whole, by_source = _losses([part[0] for part in parts], [part[1] for part in parts], len(starts) - 1)
+    by_row = {name: {index: pair for part in parts for index, pair in part[4].get(name, {}).items()} for name in by_row}
     outputs = {index: output for part in parts for index, output in part[2].items()}
-    return losses, {index: outputs[index] for index in sorted(outputs)}
+    return Losses(whole, by_source, by_row), {index: outputs[index] for index in sorted(outputs)}
 
 
-def _losses(sums: list[Terms], weights: list[Terms], sources: int) -> Losses:
+def _losses(sums: list[Terms], weights: list[Terms], sources: int) -> tuple[float, list[float]]:
     """Takes each rank's sums and weights."""
     whole = 0.0
     by_source = np.zeros(sources)
@@ -111,7 +98,7 @@ def _losses(sums: list[Terms], weights: list[Terms], sources: int) -> Losses:
         weight = np.sum([own[name] for own in weights], axis=0)
         whole += float(total.sum() / (weight.sum() or 1))
         by_source += total / np.where(weight, weight, 1)
-    return Losses(whole, by_source.tolist())
+    return whole, by_source.tolist()
 
 
 def run_largest_batch(job: Job, strategy: Strategy, split: str) -> None:
@@ -119,7 +106,7 @@ def run_largest_batch(job: Job, strategy: Strategy, split: str) -> None:
     parts = [part for own in job.assign_micro_batches(split, rows_to_score(job, split)) for part in own]
     largest = max(parts, key=lambda part: job.costs(split).tokens(job.lengths[split][part]))
     strategy.set_training(False)
-    for _ in _scored(job, strategy, split, [job.collate(job.splits[split], largest, _SEED)]):
+    for _ in _scored(job, strategy, split, [job.collate(job.splits[split], largest, EVALUATION_SEED)]):
         job.group.activity.tick()
 
 
@@ -140,7 +127,9 @@ def _scored(job: Job, strategy: Strategy, split: str, batches: Iterable[Batch]) 
             if tokens < too_large:
                 too_large = tokens
                 release_memory()
-            pending += [job.collate(job.splits[split], half, _SEED) for half in np.array_split(batch.indices, 2)]
+            pending += [
+                job.collate(job.splits[split], half, EVALUATION_SEED) for half in np.array_split(batch.indices, 2)
+            ]
 
 
 def _score(job: Job, strategy: Strategy, split: str, batch: Batch, tokens: int) -> Scored | None:

@@ -37,6 +37,8 @@ class Job:
     in_lockstep: bool
     call_cost: float
     tell: Callable[[list[Finding]], None]
+    # For each split and each of its sources: the task that has encoded it, and the user's rows.
+    records: Mapping[str, Sequence[tuple[BaseTask, Rows]]]
     fast: FastPaths = field(default_factory=FastPaths)
     # The steps whose update was not finite and was left out.
     skipped: list[int] = field(default_factory=list)

@@ -3,18 +3,19 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from safetrain.distributed.heartbeat import TRAINING
 from safetrain.distributed.signals import StopRequest
 from safetrain.findings import SafetrainError
 from safetrain.strategies.base import Strategy
 from safetrain.training.best import Best
-from safetrain.training.callbacks import Callbacks, Evaluation, TrainableParameters
+from safetrain.training.callbacks import Callbacks, TrainableParameters
 from safetrain.training.checkpoint.manager import CheckpointManager
-from safetrain.training.evaluation import GivenUpError, GiveUp, infer, metrics_of, rows_to_score
+from safetrain.training.evaluation import GivenUpError, GiveUp, rows_to_score
 from safetrain.training.job import Job
 from safetrain.training.prefetcher import Prefetcher
+from safetrain.training.scoring import Evaluation, evaluate, tell_failures
 from safetrain.training.step import NonFiniteError, StepResult, run_step
 
 
@@ -38,6 +39,8 @@ class Loop:
     best: Best
     stop: StopRequest
     deadline: float = math.inf
+    # The last evaluation of each split, and its step.
+    latest: dict[str, tuple[int, Evaluation]] = field(default_factory=dict)
     _step_seconds: float = 0.0
 
     def fit(self, step: int = 0, was_last: bool = False) -> tuple[int, bool]:
@@ -92,10 +95,21 @@ class Loop:
         run.step = step
         job.group.activity.enter("evaluation", step)
         self.callbacks.each(lambda callback: callback.on_evaluate_begin(run, split))
-        loss, outputs = infer(job, self.strategy, split, rows_to_score(job, split), None, give_up)
-        evaluation = Evaluation(split, metrics_of(job, split, loss, outputs), outputs)
+        evaluation = evaluate(job, self.strategy, split, rows_to_score(job, split), None, give_up)
+        tell_failures(job, evaluation)
+        self.latest[split] = step, evaluation
         self.callbacks.each(lambda callback: callback.on_evaluate(run, evaluation))
         return evaluation.metrics
+
+    def evaluations_of(self, step: int) -> dict[str, Evaluation]:
+        """The strategy must hold that step's weights. A split whose last evaluation is another step's is run again."""
+        job = self.job
+        found = {}
+        for split in (name for name in job.splits if name != "train"):
+            if self.latest.get(split, (None,))[0] != step:
+                self.latest[split] = step, evaluate(job, self.strategy, split, rows_to_score(job, split))
+            found[split] = self.latest[split][1]
+        return found
 
     def _share_stop_request(self) -> None:
         """A callback's request on any rank holds for all."""

@@ -30,7 +30,16 @@ def planner_for(session: Session, prepared: Prepared, machine: Machine) -> Plann
     hardware = machine.hardware
     collate = Collator(task, prepared.limits)
     job = Job(
-        config, task, prepared.splits, collate, session.group, 1, False, hardware.call_cost, session.reporter.tell
+        config,
+        task,
+        prepared.splits,
+        collate,
+        session.group,
+        1,
+        False,
+        hardware.call_cost,
+        session.reporter.tell,
+        prepared.records_by_source,
     )
     return Planner(Estimator(job, hardware), machine, config)
 

@@ -65,6 +65,14 @@ class Prepared:
     members: Sequence[Member]
 
     @property
+    def records_by_source(self) -> dict[str, list[tuple[BaseTask, Rows]]]:
+        """For each split, its sources' tasks and the user's rows."""
+        return {
+            split: [(member.task, member.records[split]) for member in self.members if split in member.splits]
+            for split in self.splits
+        }
+
+    @property
     def main(self) -> Rows:
         """The training rows, or the only rows."""
         return next(iter(self.splits.values()))

@@ -20,7 +20,7 @@ from safetrain.commands.preflight.memory import fit_in_memory
 from safetrain.commands.preflight.preparation import Prepared, prepare_rows
 from safetrain.commands.preflight.unused import unused_settings
 from safetrain.commands.reporting.samples import encoded_example
-from safetrain.commands.reporting.summary import describe_data, describe_training
+from safetrain.commands.reporting.summary import describe_data, describe_training, overview
 from safetrain.commands.session import Session
 from safetrain.config.overrides import exists
 from safetrain.config.record import recorded
@@ -53,6 +53,7 @@ from safetrain.training.job import Job
 from safetrain.training.optimizer import OptimizerFactory
 from safetrain.training.optimizer_check import check_optimizer
 from safetrain.training.schedule import peak_lr
+from safetrain.training.scoring_check import require_selection_metric
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Preflight:
     source: ModelSource
     make_optimizer: OptimizerFactory
     callbacks: list[Callback]
+    has_new_weights: bool
     candidates: FastPaths = field(default_factory=FastPaths)
     # As the dry run has timed it, over all ranks.
     seconds_a_token: float | None = None
@@ -185,9 +187,10 @@ def run_preflight(session: Session) -> Preflight:
             kind.in_lockstep,
             hardware.call_cost,
             session.reporter.tell,
+            prepared.records_by_source,
         )
         session.largest_batch = (job.largest_micro_batch if trains else budget) // len(hardware.replicas)
-        preflight = Preflight(prepared, job, hardware, source, make_optimizer, callbacks)
+        preflight = Preflight(prepared, job, hardware, source, make_optimizer, callbacks, bool(built.new_weights))
         found += built.findings
         settle_loss(task, built.model, prepared.main)
         found += collate.scan(job.splits, config.train.batch_size) if isinstance(collate, CustomCollator) else []
@@ -196,12 +199,15 @@ def run_preflight(session: Session) -> Preflight:
         if trains:
             found += layer_drop(config, task.spec.config)
             _check_selection(job)
+            require_selection_metric(job)
             _check_optimizer(preflight, kind.shards_state)
         else:
             found += _untrained(preflight.built)
     if session.world.size > 1:
         ranks_check.compare_models(session, job, preflight.built)
-    session.reporter.summarise(describe_training(job, preflight.built, hardware))
+    lines = list(describe_training(job, preflight.built, hardware))
+    session.reporter.summarise(lines)
+    session.reporter.report.overview = overview(job, session.given, dict(lines))
     return preflight
 
 

@@ -15,10 +15,14 @@ from safetrain.findings import Finding
 from safetrain.findings.commands import override
 from safetrain.findings.text import listed
 from safetrain.tasks.causal_lm import CausalLM
+from safetrain.tasks.classification import Classification
 from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.custom import Task
 from safetrain.tasks.image_text_to_text import ImageTextToText
 from safetrain.tasks.masked_lm import MaskedLM
+from safetrain.tasks.multilabel import Multilabel
+from safetrain.tasks.seq2seq import Seq2Seq
+from safetrain.tasks.token_classification import TokenClassification
 
 # Some keys, whether this run leaves them unused, and the reason.
 Case = tuple[str, object, str]
@@ -27,8 +31,12 @@ Case = tuple[str, object, str]
 _USED_WITHOUT_TRAINING = (
     *("train.batch_size", "train.micro_batch_tokens", "train.precision", "train.seed", "train.deterministic"),
     *("train.fast_paths", "train.compile", "eval.metric", "eval.max_rows"),
+    *("eval.generate", "eval.answer_pattern", "eval.metrics"),
 )
 _ABOUT_TRAINING = ("train", "optimizer", "adapter", "checkpoint", "eval", "export", "resume", "trackers", "callbacks")
+_ABOUT_THE_MODEL = ("eval", "checkpoint", "export", "resume", "trackers", "callbacks")
+_SAMPLING = tuple(f"generate.{name}" for name in ("do_sample", "temperature", "top_p", "top_k", "repetition_penalty"))
+_ALL_ARE_TRANSLATED = "seq2seq writes an answer for every scored row, and eval.max_rows limits those"
 _ROWS_COMPARED = 8
 
 
@@ -98,6 +106,16 @@ def _of_task(config: Config, task: BaseTask, splits: Mapping[str, Rows]) -> Iter
     yield "model.revision", exists(config.model.name), "the model is a folder"
     yield "model.chat_template", "system" not in task.own_settings, f"{task.name} has no chats"
     yield "generate.max_new_tokens generate.num_beams", not task.generates, f"{task.name} generates no text"
+    yield " ".join(_SAMPLING), not task.generates, f"{task.name} generates no text"
+    is_greedy = config.generate.do_sample is False
+    yield "generate.temperature generate.top_p generate.top_k", is_greedy, "generate.do_sample is false"
+    no_answers = "" if isinstance(task, Seq2Seq) else f"{task.name} has no generated answers to score"
+    no_answers = task.why_no_answers if isinstance(task, CausalLM) else no_answers
+    yield "eval.generate", no_answers and config.eval.generate is not False, no_answers
+    yield "eval.generate", isinstance(task, Seq2Seq) and type(config.eval.generate) is int, _ALL_ARE_TRANSLATED
+    yield "eval.answer_pattern", no_answers or config.eval.generate is False, no_answers or "eval.generate is false"
+    has_classes = isinstance(task, Classification | Multilabel | TokenClassification)
+    yield "predict.probabilities", not has_classes, f"{task.name} has no classes"
     yield "data.max_length", not task.head.reads_text, f"{task.name} reads no text"
     yield "model.tokenizer", not task.head.reads_text and task.spec.tokenizer is None, f"{task.name} reads no text"
     yield "data.overlong", task.name == "image_classification", "images are resized, and not cut"
@@ -130,6 +148,12 @@ def _of_command(key: str, purpose: str, command: str) -> str:
     if key in ("plan.gpus", "plan.nodes"):
         return "" if command == "plan" else "only `safetrain plan` plans for another machine; nproc sets a run's ranks"
     section = key.partition(".")[0]
+    if section == "audit":
+        return "" if command == "audit" else "only `safetrain audit` has folds"
+    if command == "audit" and (section in _ABOUT_THE_MODEL or key == "data.validation_fraction"):
+        return "audit holds each row out once, and keeps no model"
+    if key in _SAMPLING:
+        return "" if purpose == "predict" else "only predict samples, and scores come from greedy or beam search"
     if section == "predict":
         return "" if purpose == "predict" else "only predict writes predictions"
     is_about_training = section in _ABOUT_TRAINING or key in ("data.weight", "data.weights")

@@ -9,11 +9,12 @@ from typing import Any
 import yaml
 
 from safetrain import __version__
+from safetrain.commands.reporting.usage import usage_code
 from safetrain.config.overrides import exists
 from safetrain.config.schema import TASK_SECTIONS
 from safetrain.findings import Report
-from safetrain.findings.text import printable
-from safetrain.models.serving import WHOLE_MODEL_HINT, loading_code
+from safetrain.findings.text import format_interval, format_score, printable
+from safetrain.models.serving import WHOLE_MODEL_HINT
 from safetrain.training.job import Job
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft")
@@ -39,17 +40,13 @@ def model_card(job: Job, report: Report, facts: Mapping[str, Any]) -> str:
     others = tuple(f"{section}." for section in TASK_SECTIONS if section != job.task.name)
     used = {key: value for key, value in facts["settings"].items() if not key.startswith(others)}
     settings = {key: _without_folders(value) for key, value in used.items() if value not in (None, {}, [])}
-    scores = [
-        f"| {split} | {name} | {value:.4f} |" for split, each in report.metrics.items() for name, value in each.items()
-    ]
-    code = "\n".join(loading_code("the folder or hub id of this adapter", job.task.head, config.model))
-    hint = f"{WHOLE_MODEL_HINT[0].upper()}{WHOLE_MODEL_HINT[1:]}."
-    sections = {"How to load it": f"{_fenced(code, 'python')}\n\n{hint}"} if is_adapter else {}
+    hint = f"\n\n{WHOLE_MODEL_HINT[0].upper()}{WHOLE_MODEL_HINT[1:]}." if is_adapter else ""
+    code = _fenced(usage_code(job.task, config), "python")
+    where = "Run this in the model's folder, or set `path` to that folder or to its hub id."
+    sections = {"How to use it": f"{where}\n\n{code}{hint}"}
     sections |= {
         "Base model": _block(origin | {"weights": facts["model"]["the model's weights"]}),
-        "Scores": "\n".join(["| Split | Metric | Value |", "|---|---|---|", *scores])
-        if scores
-        else "No split was scored.",
+        "Scores": _scores(report),
         "Data": _block(data),
         "Settings": _block({"steps": report.steps, **settings}),
         "Versions": _block({"safetrain": __version__, **{name: version(name) for name in _LIBRARIES}}),
@@ -61,6 +58,18 @@ def model_card(job: Job, report: Report, facts: Mapping[str, Any]) -> str:
         )
         + "\n"
     )
+
+
+def _scores(report: Report) -> str:
+    lines = []
+    for split, metrics in report.metrics.items():
+        for name, value in metrics.items():
+            interval = format_interval(report.intervals.get(split, {}).get(name, ()))
+            others = report.baselines.get(split, {}).items()
+            baselines = ", ".join(f"{rule} {format_score(own[name])}" for rule, own in others if name in own)
+            lines.append(f"| {split} | {name} | {format_score(value)} | {interval} | {baselines} |")
+    heading = ["| Split | Metric | Value | 95% interval | Baselines |", "|---|---|---|---|---|"]
+    return "\n".join([*heading, *lines]) if lines else "No split was scored."
 
 
 def _without_folders(value: Any) -> Any:

@@ -10,9 +10,10 @@ from safetrain.checks.waivers import waive
 from safetrain.findings import Example, Finding
 from safetrain.tasks.classification import Classification
 from safetrain.tasks.core.several import SeveralSequences
-from safetrain.training.callbacks import Callback, Evaluation, Run
+from safetrain.training.callbacks import Callback, Run
 from safetrain.training.job import Job
 from safetrain.training.schedule import warmup_steps
+from safetrain.training.scoring import Evaluation
 from safetrain.training.step import StepResult
 
 
@@ -39,7 +40,7 @@ class Monitoring(Callback):
             return
         predicted = []
         if isinstance(self._job.task, Classification) and len(_class_counts(self._job, "validation")) > 1:
-            predicted = np.bincount([class_id for class_id, _ in evaluation.outputs.values()], minlength=2).tolist()
+            predicted = np.bincount([each.class_id for each in evaluation.outputs.values()], minlength=2).tolist()
         self._pass_on(self._monitor.after_validation(evaluation.metrics.get("loss"), predicted))
         self._of_task(self._job.task.check_scores(run.step, self._job.splits["validation"], evaluation.outputs))
 
@@ -64,5 +65,5 @@ def _chance(job: Job) -> float | None:
         return None
     if isinstance(task, Classification):
         return chance_loss(_class_counts(job, "train"))
-    size = getattr(task.spec.config, "vocab_size", None)
+    size = task.spec.vocab_size
     return math.log(size) if task.head.is_lm_head and size else None

@@ -11,8 +11,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from safetrain.commands.reporting.terminal import Terminal
 from safetrain.findings.text import format_metrics
-from safetrain.training.callbacks import Callback, Evaluation, Run
+from safetrain.training.callbacks import Callback, Run
 from safetrain.training.evaluation import Advance
+from safetrain.training.scoring import Evaluation
 from safetrain.training.step import StepResult
 
 _RECENT_STEPS = 20

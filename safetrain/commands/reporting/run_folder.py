@@ -1,7 +1,6 @@
 """The run folder. One rank writes to it."""
 
 import json
-import math
 import os
 import re
 import shutil
@@ -19,7 +18,9 @@ from safetrain.data.cache import cache_key
 from safetrain.data.locating.locate import Location
 from safetrain.findings import Finding, Report, usage_error
 from safetrain.findings.render.pages import read_log, report_page
+from safetrain.findings.report import finite
 from safetrain.findings.text import listed, shown_url
+from safetrain.scores.stored import FILE as SCORES
 from safetrain.training.checkpoint import durable
 from safetrain.training.checkpoint.store import checkpoints_in, step_of
 
@@ -32,6 +33,7 @@ _FILES = (
     "report.html",
     "metrics.jsonl",
     "skipped.jsonl",
+    SCORES,
     "model",
     "checkpoints",
     FINISHED,
@@ -139,6 +141,8 @@ class RunFolder:
             if (self.path / "model").exists():
                 shutil.copytree(self.path / "model", earlier / "model", copy_function=_link_or_copy)
             finished.rename(earlier / FINISHED)
+            if (self.path / SCORES).exists():
+                (self.path / SCORES).rename(earlier / SCORES)
         self._adopt(config)
         self.write("metrics.jsonl", (json.dumps(line) + "\n" for line in lines))
         message = f"what this folder held beyond step {step} is now in {earlier}"
@@ -178,8 +182,8 @@ class RunFolder:
             return bool(json.loads((self.path / "report.json").read_bytes()) == finite(report.to_dict()))
         return False
 
-    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        self.write(name, [json.dumps(finite(content), indent=2), "\n"])
+    def write_json(self, name: str, content: Mapping[str, Any], indent: int | None = 2) -> None:
+        self.write(name, [json.dumps(finite(content), indent=indent), "\n"])
 
     def write_skipped(self, rows: Iterable[Mapping[str, Any]]) -> None:
         self.write("skipped.jsonl", (json.dumps(row) + "\n" for row in rows))
@@ -216,12 +220,3 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copy2(source, target)
-
-
-def finite(value: Any) -> Any:
-    """JSON has no NaN, and strict readers reject Python's spelling of it."""
-    if isinstance(value, Mapping):
-        return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

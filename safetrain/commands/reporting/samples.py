@@ -1,23 +1,17 @@
-"""What the report shows of the data and of the model's answers."""
+"""What the report shows of the data."""
 
-import heapq
-from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from safetrain.data.rows import Rows
-from safetrain.findings.text import shorten
-from safetrain.tasks.core.base import BaseTask, Outputs, by_record
+from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.core.batch import IGNORED
 from safetrain.tasks.core.language_model import marked
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, FULL_TARGET_LENGTH
 
 _BINS = 30
-_MISTAKES = 20
-_SHOWN_CHARACTERS = 400
 
 
 def length_histograms(task: BaseTask, rows: Rows) -> dict[str, dict[str, list[int]]]:
@@ -60,39 +54,3 @@ def encoded_example(task: BaseTask, rows: Rows) -> str | None:
     elif labels is not None and task.head.targets == "span":
         trained[labels[0] : labels[1] + 1] = True
     return marked(task.spec.tokenizer, ids, trained)
-
-
-def review(task: BaseTask, rows: Rows, outputs: Outputs) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Scores for each class, and the worst mistakes."""
-    records = by_record(rows, outputs).values()
-    answers = {min(own): answer for own in records if (answer := task.answers(rows, own)) is not None}
-    wanted = Counter(name for each in answers.values() for name, _ in each.wanted)
-    found = Counter(name for each in answers.values() for name, _ in each.found)
-    right = Counter(name for each in answers.values() for name, _ in each.wanted & each.found)
-    classes = [
-        {
-            "class": name,
-            "support": wanted[name],
-            "precision": right[name] / max(found[name], 1),
-            "recall": right[name] / max(wanted[name], 1),
-            "f1": 2 * right[name] / (wanted[name] + found[name]),
-        }
-        for name in sorted(wanted | found)
-    ]
-    mistakes = []
-    for index in heapq.nlargest(_MISTAKES, (i for i in answers if answers[i].error > 0), lambda i: answers[i].error):
-        place = rows.example(index)
-        answer = answers[index]
-        texts = {"input": _input(task, rows, index), "expected": answer.expected, "given": answer.given}
-        shown = {key: shorten(text, _SHOWN_CHARACTERS) for key, text in texts.items()}
-        mistakes.append({"file": place.file, "line": place.line, "row": place.row, **shown})
-    return classes, mistakes
-
-
-def _input(task: BaseTask, rows: Rows, index: int) -> str:
-    if "input_ids" not in rows.columns:
-        media = rows.record(index, ["media"])["media"] if "media" in rows.columns else None
-        return media if isinstance(media, str) else ""
-    ids = rows.record(index, ["input_ids"])["input_ids"].tolist()
-    tokenizer = task.spec.tokenizer
-    return str(tokenizer.decode(ids, skip_special_tokens=True) if tokenizer else ids)

@@ -1,12 +1,16 @@
 """What was decided, in a few lines before step 1."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from safetrain.commands.preflight.members import Member
 from safetrain.commands.preflight.preparation import Prepared
-from safetrain.findings.text import counted, listed
+from safetrain.config.record import changed_settings
+from safetrain.config.schema import Config
+from safetrain.findings.commands import override
+from safetrain.findings.text import counted, listed, shown_url
 from safetrain.models.weights import LoadedModel
 from safetrain.strategies.hardware import Hardware
+from safetrain.training.generation import generates, generates_in_each_validation, most_answers
 from safetrain.training.job import Job
 
 Lines = Iterator[tuple[str, str]]
@@ -78,6 +82,23 @@ def describe_training(job: Job, built: LoadedModel, hardware: Hardware) -> Lines
         yield "steps", describe_steps(job)
     if trains and job.splits["train"].members:
         yield "mixture", "; ".join(_shares(job))
+    if trains and len(job.splits) > 1 and generates(job):
+        yield "answers", _answers(job)
+
+
+def _answers(job: Job) -> str:
+    most = most_answers(job)
+    count = "one for every scored prompt" if most is None else f"at most {most:,}"
+    when = "in each validation" if generates_in_each_validation(job) else "at the end"
+    return f"{count}, of up to {job.config.generate.max_new_tokens} tokens, {when}; eval.generate=false for none"
+
+
+def overview(job: Job, given: Config, lines: Mapping[str, str]) -> dict[str, str]:
+    """What a report opens with. `given` is the config as the user gave it, and `lines` are those of the summary."""
+    files = dict.fromkeys(shown_url(rows.source.file) for rows in job.splits.values())
+    settings = " ".join(override(key, value) for key, value in changed_settings(given).items())
+    found = {"Model": lines["model"], "Data": ", ".join(files), "Steps": lines.get("steps", ""), "Settings": settings}
+    return {name: text for name, text in found.items() if text}
 
 
 def _shares(job: Job) -> Iterator[str]:

@@ -13,7 +13,8 @@ from typing import Any
 
 from safetrain.findings import Finding
 from safetrain.findings.text import describe_error
-from safetrain.training.callbacks import Callback, Evaluation, Run
+from safetrain.training.callbacks import Callback, Run
+from safetrain.training.scoring import Evaluation
 from safetrain.training.step import StepResult
 
 _CLOSING_SECONDS = 30.0

@@ -11,8 +11,9 @@ import jinja2
 
 from safetrain import __version__
 from safetrain.findings.render import charts
+from safetrain.findings.render.confusion import matrix_of
 from safetrain.findings.report import Report
-from safetrain.findings.text import place_of, printable
+from safetrain.findings.text import format_interval, format_score, place_of, printable
 
 Log = Sequence[Mapping[str, Any]]
 
@@ -53,6 +54,7 @@ def report_page(report: Report, log: Log, title: str) -> str:
         report=report,
         verdict=_VERDICTS[report.status],
         findings=sorted(report.findings, key=lambda each: ("error", "warning", "note").index(each.severity)),
+        matrix=matrix_of(report.confusion) if report.confusion else None,
         curves={name: url for name, series in drawn.items() if (url := charts.curves(series))},
         histograms=[
             (side, limits[side], charts.histogram(each["edges"], each["counts"], limits[side]))
@@ -120,5 +122,9 @@ def _template(name: str) -> jinja2.Template:
         trim_blocks=True,
     )
     environment.globals |= {"version": __version__, "place_of": place_of}
-    environment.filters |= {"count": "{:,}".format, "score": lambda value: "" if value is None else f"{value:.4f}"}
+    environment.filters |= {
+        "count": "{:,}".format,
+        "score": lambda value, signed=False: "" if value is None else format_score(value, signed),
+        "interval": format_interval,
+    }
     return environment.get_template(f"{name}.html")

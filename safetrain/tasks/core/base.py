@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -22,9 +22,11 @@ from safetrain.models.hub import HfModel, Tokenizer
 from safetrain.models.limits import Bound, Limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.spec import Head, ModelSpec
+from safetrain.scores.statistic import Statistic
 from safetrain.tasks.core.batch import IGNORED, Batch, Encoded, pad, to_device
 from safetrain.tasks.core.losses import TokenScores, cross_entropy_by_row, score_loss_by_row
 from safetrain.tasks.core.options import TaskOptions
+from safetrain.tasks.metrics.extra import extra_metrics
 from safetrain.tasks.preprocessing.budget import Budget, find_budget
 from safetrain.tasks.preprocessing.record_numbers import WEIGHT, RecordNumbers
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, TextEncoding, fingerprint, overlong_rows
@@ -33,14 +35,21 @@ from safetrain.tasks.preprocessing.tokenised import input_roles
 Purpose = Literal["train", "eval", "predict"]
 # What `score` gave for each row, by the row's index.
 Outputs = Mapping[int, Any]
+Scores = dict[str, Statistic]
+# No training step has the number 0. Every evaluation hides the same tokens, so scores compare across runs too.
+EVALUATION_SEED = (0, 0)
 
 
 @dataclass(frozen=True)
 class Scored:
-    """A batch's loss terms as sums, and one small output a row. Logits are never kept."""
+    """A batch's loss terms as sums, and one small output a row. Logits are never kept.
+
+    `row_sums` has each row's part of those sums, where that is known. The loss's interval needs it.
+    """
 
     sums: Mapping[str, Tensor]
     outputs: Sequence[Any]
+    row_sums: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,7 @@ class BaseTask(ABC):
     head: ClassVar[Head]
     # The keys under `data.` that mean something to this task and not to all.
     own_settings: ClassVar[frozenset[str]]
+    # After the loss comes the score that a report leads with.
     reported: ClassVar[tuple[Metric, ...]]
     # The columns whose equal values stay on one side of a held-out split, if not all of the model's inputs.
     grouped_by: list[str] | None = None
@@ -108,6 +118,9 @@ class BaseTask(ABC):
         self.numbers = RecordNumbers(weight_column, self.input_names if spec.custom_class else ())
         if purpose != "train" and "model_class" in spec.preprocessing_config:
             self.numbers.inputs = spec.preprocessing_config.get("extra_inputs", [])
+        self.extra_metrics = extra_metrics(options.eval.metrics if self.labelled else (), self.name, self.reported)
+        # Whether a classifier's outputs hold the probability of every class.
+        self.keeps_probabilities = False
         self.options = options
         self.options = options.updated(self.choose_columns(source))
 
@@ -329,14 +342,37 @@ class BaseTask(ABC):
     def score(self, model: HfModel, batch: Batch, rows: Rows, in_lockstep: bool) -> Scored:
         """Evaluates a batch. `in_lockstep` says that every forward pass is a collective, as under FSDP."""
 
+    def row_sums(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """For `Scored`, from the output of `forward`. Nothing is known of the rows' parts in a custom loss."""
+        labels = batch.inputs.get("labels")
+        if labels is None or self.keeps_custom_loss or labels.is_floating_point() != (self.head.targets == "scores"):
+            return {}
+        if isinstance(output, TokenScores):
+            return {} if output.losses is None else {"labels": output.losses.sum(1)}
+        return {"labels": self._usual_losses(output.logits, labels, 0.0)}
+
     @abstractmethod
-    def score_split(self, rows: Rows, outputs: Outputs, loss: float) -> dict[str, float]:
+    def score_split(self, rows: Rows, outputs: Outputs, loss: Statistic) -> Scores:
         """Scores besides the loss."""
+
+    def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
+        """Scores rules that need no model on the rows of `outputs`. They may learn from `train`."""
+        return {}
+
+    @property
+    def known_metrics(self) -> list[Metric]:
+        return [*self.reported, *(each.metric for each in self.extra_metrics)]
+
+    def metric(self, name: str) -> Metric:
+        """A score that a user's function returns in a dict is better in that function's direction."""
+        known = next((metric for metric in self.known_metrics if metric.name == name), None)
+        is_extra = self.extra_metrics and all(each.metric.lower_is_better for each in self.extra_metrics)
+        return known or Metric(name, bool(is_extra))
 
     @property
     def objective(self) -> Metric:
         """The metric that `eval.metric` names."""
-        return next(metric for metric in self.reported if metric.name == self.options.metric)
+        return self.metric(self.options.eval.metric)
 
     @abstractmethod
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
@@ -345,6 +381,10 @@ class BaseTask(ABC):
     def answers(self, rows: Rows, outputs: Outputs) -> Answer | None:
         """What one record's answer should be and what it was, where the task has such a thing."""
         return None
+
+    def prediction_and_reference(self, rows: Rows, outputs: Outputs) -> tuple[Any, Any] | None:
+        """What the functions of `eval.metrics` get for one record. None leaves it out."""
+        return self.prediction(rows, outputs)["prediction"], None
 
     def served_ids(self, tokenizer: Tokenizer, raw: Rows, index: int) -> list[int] | None:
         """Returns the ids that a server's usual call makes of a raw row, or None if no call takes a whole row."""

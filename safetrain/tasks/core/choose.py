@@ -81,10 +81,11 @@ def choose_task(config: Config, spec: ModelSpec, source: Source, purpose: Purpos
         raise usage_error(f"train.class_weights means nothing to {name}", "remove it")
     if is_tokenised(source) and config.data.text is None and TASKS.get(name) in _SPECIAL_TASKS:
         raise usage_error(f"{name} reads no tokenised rows", "remove the column input_ids, or set data.text")
-    names = [metric.name for metric in kind.reported]
-    if config.eval.metric not in names:
-        raise usage_error(f"{name} has no metric {config.eval.metric}", f"choose from {listed(names)}")
     task = kind(TaskOptions.of(config), spec, source, purpose)
+    names = [metric.name for metric in task.known_metrics]
+    # Only a call can tell the names that a user's function returns.
+    if config.eval.metric not in names and not any("." in each for each in config.eval.metrics):
+        raise usage_error(f"{name} has no metric {config.eval.metric}", f"choose from {listed(names, 20)}")
     _check_settings(task, name, config)
     return task
 

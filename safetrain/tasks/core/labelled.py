@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 from safetrain.data.columns import (
@@ -33,6 +34,8 @@ class Labelled(BaseTask):
     label_kind: ClassVar[Kind]
     # What transformers calls the loss.
     problem_type: ClassVar[str]
+    # For `predict.thresholds`: the probability above which each class is chosen.
+    thresholds: Mapping[str, float] = MappingProxyType({})
 
     def choose_columns(self, source: Source) -> dict[str, Any]:
         data = self.options.data

@@ -1,10 +1,10 @@
 """What the tasks that predict words share: their scores, their columns and how a row is shown."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 from torch import Tensor
 
@@ -17,7 +17,8 @@ from safetrain.findings import SafetrainError, refusal
 from safetrain.findings.commands import override
 from safetrain.findings.text import listed
 from safetrain.models.hub import Tokenizer
-from safetrain.tasks.core.base import Answer
+from safetrain.scores.statistic import Statistic, ratio
+from safetrain.tasks.core.base import EVALUATION_SEED, Answer, BaseTask, Scores
 from safetrain.tasks.core.losses import TokenScores
 
 _BLANK = Cause("rows-skipped", "blank text is left out", "blank texts are left out", severity="note")
@@ -25,6 +26,7 @@ _SHOWN_CHARACTERS = 320
 # Generation may run this much longer than the longest training target.
 _GENERATION_SLACK = 1.25
 _USUAL_NEW_TOKENS = 256
+_ROWS_COUNTED = 2000
 
 
 def token_hits(output: Any, labels: Tensor) -> list[tuple[int, int]]:
@@ -36,18 +38,48 @@ def token_hits(output: Any, labels: Tensor) -> list[tuple[int, int]]:
     return list(zip(hits.tolist(), targets.tolist(), strict=True))
 
 
-def token_accuracy(hits: Iterable[tuple[int, int]]) -> float:
+def token_accuracy(hits: Mapping[int, tuple[int, int]]) -> Statistic:
+    right, total = np.array(list(hits.values())).T
+    return ratio(list(hits), right, total)
+
+
+def token_frequencies(task: BaseTask, rows: Rows, indices: list[int], train: Rows, accuracy: str) -> dict[str, Scores]:
+    """Scores a model that knows only how often each token is a target, in a sample of the training rows."""
+    if task.options.has_custom_collator or not task.spec.vocab_size:
+        return {}
+
+    def targets(own: Rows, index: int) -> Ints:
+        labels = task.example(own, index, EVALUATION_SEED)["labels"][int(task.predicts_next) :]
+        return np.asarray(labels[labels >= 0], np.int64)
+
+    sample = np.unique(np.linspace(0, len(train) - 1, _ROWS_COUNTED, dtype=np.int64)).tolist()
+    scored = [targets(rows, index) for index in indices]
+    size = max(task.spec.vocab_size, *(int(own.max(initial=0)) + 1 for own in scored))
+    counts = np.bincount(np.concatenate([targets(train, index) for index in sample]), minlength=size)
+    # Witten-Bell smoothing: each distinct token that was seen adds one count, which all tokens share.
+    smoothed = counts + max(int(np.count_nonzero(counts)), 1) / len(counts)
+    surprise = -np.log(smoothed / smoothed.sum())
+    sizes = list(map(len, scored))
+    loss = ratio(indices, [surprise[own].sum() for own in scored], sizes, "positive")
+    hits = ratio(indices, [np.count_nonzero(own == counts.argmax()) for own in scored], sizes)
+    scores = {"loss": loss, "perplexity": perplexity(loss), accuracy: hits}
+    reported = {metric.name for metric in task.reported}
+    return {"token frequencies": {name: each for name, each in scores.items() if name in reported}}
+
+
+def hits_and_targets(hits: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    """Sums what `token_hits` gave for the rows of one record."""
     pairs = list(hits)
-    return sum(right for right, _ in pairs) / max(sum(total for _, total in pairs), 1)
+    return sum(right for right, _ in pairs), sum(total for _, total in pairs)
 
 
 def missed_tokens(hits: Iterable[tuple[int, int]]) -> Answer:
-    right, total = map(sum, zip(*hits, strict=True))
-    return Answer(f"{total} tokens", f"{right} of them", (total - right) / (total + 1))
+    right, total = hits_and_targets(hits)
+    return Answer(f"{total} tokens", f"{right} of them right", (total - right) / (total + 1))
 
 
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))
+def perplexity(loss: Statistic) -> Statistic:
+    return loss.mapped(lambda values: np.exp(np.minimum(values, 700)))
 
 
 def new_tokens(longest_target: int | None, limit: int | None) -> int:

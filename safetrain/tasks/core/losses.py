@@ -12,11 +12,12 @@ from safetrain.tasks.core.batch import IGNORED
 class TokenScores:
     """Stands in for a model's output when its logits are not kept. `loss` is the weighted mean over the targets.
 
-    Outside training, `best_tokens` has the likeliest token at each position that has a target.
+    Outside training, `best_tokens` and `losses` have the likeliest token and the loss at each position with a target.
     """
 
     loss: Tensor
-    best_tokens: Tensor | None
+    best_tokens: Tensor | None = None
+    losses: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from safetrain.config.schema import (
     Config,
     DataConfig,
     EmbeddingConfig,
+    EvalConfig,
     GenerateConfig,
     PreferenceConfig,
     RerankingConfig,
@@ -25,7 +26,7 @@ class TaskOptions:
     embedding: EmbeddingConfig
     reranking: RerankingConfig
     batch_size: int
-    metric: str
+    eval: EvalConfig
     class_weights: Literal["none", "balanced"] | list[float]
     label_smoothing: float
     has_custom_collator: bool
@@ -35,7 +36,7 @@ class TaskOptions:
         return cls(
             **{name: getattr(config, name) for name in _SECTIONS},
             batch_size=config.train.batch_size,
-            metric=config.eval.metric,
+            eval=config.eval,
             class_weights=config.train.class_weights,
             label_smoothing=config.train.label_smoothing,
             has_custom_collator=bool(config.collator),

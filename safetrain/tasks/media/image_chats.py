@@ -16,7 +16,7 @@ from safetrain.findings.text import counted, describe_error, shorten
 from safetrain.tasks.core.batch import IGNORED
 from safetrain.tasks.media.files import File, decoding_problem, stamp
 from safetrain.tasks.media.images import open_image
-from safetrain.tasks.preprocessing.causal_rows import PROBLEM, REWRITTEN
+from safetrain.tasks.preprocessing.causal_rows import PROBLEM, QUESTION, REFERENCE, REWRITTEN
 from safetrain.tasks.preprocessing.chat_template import AnswerFinder
 from safetrain.tasks.preprocessing.messages import BadChatError, Chat, ChatColumns
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, id_lists, origins
@@ -142,6 +142,8 @@ class ImageChatEncoding:
     image_token_id: int
     template: ImageTemplate = field(repr=False)
     find: FindFile = field(repr=False)
+    # Whether a prompt keeps the text of its last answer.
+    with_references: bool = False
 
     def encode(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
         rows = list(map(self._row, chunk.to_pylist()))
@@ -154,6 +156,11 @@ class ImageChatEncoding:
             CODE: pa.array([row.code for row in rows], TEXT),
             REWRITTEN: pa.array([False] * len(rows)),
         }
+        if self.with_references:
+            chats = [self._chat(record, len(images_named(record))).messages for record in chunk.to_pylist()]
+            columns[QUESTION] = pa.array([messages[-2]["content"] for messages in chats], TEXT)
+            answers = [messages[-1]["content"] if messages[-1]["role"] == "assistant" else None for messages in chats]
+            columns[REFERENCE] = pa.array(answers, TEXT)
         if self.labelled:
             pairs = (zip(row.ids, row.trained, strict=False) for row in rows)
             columns["labels"] = id_lists(

@@ -1,7 +1,9 @@
 """Transcripts into labels, and their error rates."""
 
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
@@ -10,6 +12,7 @@ from safetrain.findings import refusal
 from safetrain.findings.text import listed
 from safetrain.models.hub import Tokenizer
 from safetrain.models.spec import ModelSpec
+from safetrain.scores.statistic import Statistic, ratio
 from safetrain.tasks.preprocessing.tokenise import id_lists
 
 # A transcript's characters that the vocabulary lacks, the special tokens that it spells, and whether it was changed.
@@ -83,11 +86,17 @@ def language_tokens(spec: ModelSpec, spoken: str | None, written: str | None, is
     return (languages[spoken], vars(generation)["task_to_id"][task], *last)
 
 
-def error_rates(references: list[str], hypotheses: list[str]) -> dict[str, float]:
+def error_rates(rows: list[int], references: list[str], hypotheses: list[str]) -> dict[str, Statistic]:
     """Letter case and punctuation do not count, and a dash parts words."""
     import jiwer
 
     steps = [jiwer.ToLowerCase(), jiwer.SubstituteRegexes({"[-\u2010-\u2015]": " "}), jiwer.RemovePunctuation()]
     plain = jiwer.Compose([*steps, jiwer.RemoveMultipleSpaces(), jiwer.Strip()])
-    texts = [plain(references), plain(hypotheses)]
-    return {"wer": float(jiwer.wer(*texts)), "cer": float(jiwer.cer(*texts))}
+    pairs = list(zip(plain(references), plain(hypotheses), strict=True))
+
+    def rate(align: Callable[[str, str], Any]) -> Statistic:
+        each = [align(*pair) for pair in pairs]
+        errors = [own.substitutions + own.deletions + own.insertions for own in each]
+        return ratio(rows, errors, [own.hits + own.substitutions + own.deletions for own in each], "positive")
+
+    return {"wer": rate(jiwer.process_words), "cer": rate(jiwer.process_characters)}

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
+from safetrain.scores.statistic import Statistic, ratio
+
 # The type, the first word, and the word after the last.
 Entity = tuple[str, int, int]
 
@@ -23,20 +27,20 @@ def entities(tags: Sequence[str]) -> Iterator[Entity]:
             kind = None
 
 
-def entity_scores(sentences: Iterable[tuple[Sequence[str], Sequence[str]]]) -> dict[str, float]:
+def entity_scores(
+    rows: Sequence[int], sentences: Iterable[tuple[Sequence[str], Sequence[str]]]
+) -> dict[str, Statistic]:
     """Over pairs of true and predicted tags. An entity counts only if its type and both of its ends are right."""
-    right = true = predicted = right_words = words = 0
+    counts = []
     for true_tags, predicted_tags in sentences:
         wanted = set(entities(true_tags))
         found = set(entities(predicted_tags))
-        right = right + len(wanted & found)
-        true = true + len(wanted)
-        predicted = predicted + len(found)
-        right_words += sum(a == b for a, b in zip(true_tags, predicted_tags, strict=True))
-        words += len(true_tags)
+        same_tags = sum(a == b for a, b in zip(true_tags, predicted_tags, strict=True))
+        counts.append((len(wanted & found), len(wanted), len(found), same_tags, len(true_tags)))
+    right, true, predicted, right_words, words = np.array(counts).T
     return {
-        "f1": 2 * right / max(true + predicted, 1),
-        "precision": right / max(predicted, 1),
-        "recall": right / max(true, 1),
-        "accuracy": right_words / max(words, 1),
+        "f1": ratio(rows, 2 * right, true + predicted),
+        "precision": ratio(rows, right, predicted),
+        "recall": ratio(rows, right, true),
+        "accuracy": ratio(rows, right_words, words),
     }

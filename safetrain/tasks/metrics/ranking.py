@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safetrain.config.metrics import Metric
+from safetrain.scores.statistic import Statistic, mean
 
 RANKING = tuple(map(Metric, ("ndcg_at_10", "mrr_at_10", "recall_at_1", "recall_at_10")))
 _DEPTH = 10
 _DISCOUNTS = 1 / np.log2(np.arange(_DEPTH) + 2)
 
 
-def ranking_scores(queries: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> dict[str, float]:
-    """Takes each query's scores and gains for its documents. A query with no relevant one is left out."""
-    each = [_of_query(scores, gains) for scores, gains in queries if gains.any()]
-    means = np.mean(each, axis=0) if each else np.full(len(RANKING), np.nan)
-    return {metric.name: float(mean) for metric, mean in zip(RANKING, means, strict=True)}
+def ranking_scores(queries: Iterable[tuple[int, NDArray[Any], NDArray[Any]]]) -> dict[str, Statistic]:
+    """Takes each query's row, and its scores and gains for its documents. One with no relevant one is left out."""
+    each = {row: _of_query(scores, gains) for row, scores, gains in queries if gains.any()}
+    table = np.reshape(list(each.values()), (-1, len(RANKING)))
+    return {metric.name: mean(list(each), column) for metric, column in zip(RANKING, table.T, strict=True)}
 
 
 def _of_query(scores: NDArray[Any], gains: NDArray[Any]) -> list[float]:

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from safetrain.data.rows import Rows
+from safetrain.data.rows import Ints, Rows
 from safetrain.data.violations import UNUSABLE, Cause, Violation, rows_with_problem, violations_at
 from safetrain.findings import Finding
 from safetrain.findings.finding import MAX_EXAMPLES
 from safetrain.findings.text import counted
+from safetrain.scores.statistic import Statistic, mean
 from safetrain.tasks.preferences.encoding import ANSWER_TOKENS, DESIRABLE, IDENTICAL, KEY, PREFIXES, PROMPTS_DIFFER
 from safetrain.tasks.preprocessing.causal_rows import PROBLEM
 from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, overlong_rows
@@ -83,16 +85,24 @@ def contradictions(rows: Rows) -> list[Finding]:
     return [replace(finding, severity="warning", fix="keep one verdict for each", why="their gradients cancel")]
 
 
-def longer_wins(rows: Rows, indices: list[int] | slice) -> float:
-    """Returns the accuracy of always choosing the longer answer. A tie counts half."""
-    gaps = rows.lengths("input_ids")[indices] - rows.lengths("rejected_input_ids")[indices]
-    return float(np.sign(gaps).mean() + 1) / 2
+def win_rate(indices: list[int], margins: ArrayLike) -> Statistic:
+    """The share of pairs whose chosen answer is ahead. A tie counts half."""
+    return mean(indices, (np.sign(margins) + 1) / 2)
+
+
+def longer_wins(rows: Rows, indices: list[int]) -> Statistic:
+    """The accuracy of always choosing the longer answer."""
+    return win_rate(indices, _length_gaps(rows)[indices])
+
+
+def _length_gaps(rows: Rows) -> Ints:
+    return rows.lengths("input_ids") - rows.lengths("rejected_input_ids")
 
 
 def length_bias(rows: Rows) -> list[Finding]:
     if "rejected_input_ids" not in rows.columns or len(rows) < _FEWEST_PAIRS:
         return []
-    share = longer_wins(rows, slice(None))
+    share = float(np.sign(_length_gaps(rows)).mean() + 1) / 2
     if max(share, 1 - share) < _MOST_BY_LENGTH:
         return []
     winner = "longer" if share > 0.5 else "shorter"

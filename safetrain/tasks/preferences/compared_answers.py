@@ -23,7 +23,6 @@ from safetrain.tasks.preprocessing.prompts import takes_prompts_as_chats, usual_
 _ANSWER_ROLES = ("chosen", "rejected", "target")
 # The name under which the hold-out and the check for leaks look for it.
 _SHARED_PROMPT = "chat"
-_SHOWN_CHARACTERS = 300
 
 
 def has_pairs(data: DataConfig, source: Source) -> bool:
@@ -128,14 +127,9 @@ class ComparedAnswers(SeveralSequences):
     def check_rows(self, rows: Rows) -> list[Finding]:
         return contradictions(rows) + length_bias(rows)
 
-    def compared(self, rows: Rows, index: int, margin: float) -> Answer:
+    def compared(self, margin: float) -> Answer:
         """`margin` says by how much the model prefers the chosen answer."""
-        tokenizer = self.spec.require_tokenizer()
-        chosen, rejected = (
-            tokenizer.decode(ids.tolist(), skip_special_tokens=True)[-_SHOWN_CHARACTERS:]
-            for ids in rows.record(index, self.sequences(rows)).values()
-        )
-        return Answer(chosen, chosen if margin > 0 else rejected, max(-margin, 0))
+        return Answer("chosen", f"{'chosen' if margin > 0 else 'rejected'} (by {abs(margin):.3g})", max(-margin, 0))
 
     def preprocessing_config(self) -> dict[str, Any]:
         return {**super().preprocessing_config(), "chat": self.is_chat}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -17,6 +17,9 @@ from safetrain.tasks.preprocessing.tokenise import FULL_LENGTH, id_lists, origin
 # Why a row cannot be used; and whether its chat had to be rewritten for the template.
 PROBLEM = "chat_problem"
 REWRITTEN = "rewritten"
+# For a prompt whose answer is known: the user's own text of its last message, and that answer.
+QUESTION = "question"
+REFERENCE = "reference"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class _Row:
     trained: list[bool]
     problem: str | None = None
     rewritten: bool = False
+    question: str = ""
+    reference: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,13 @@ class CausalEncoding:
     template_text: str | None
     tokenizer: Tokenizer = field(repr=False)
     template: ChatTemplate | None = field(repr=False)
+    # Whether each answer becomes a row, which holds all that comes before it.
+    with_references: bool = False
 
     def encode(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
-        if self.template is not None:
+        if self.with_references:
+            rows = list(self._questions(chunk))
+        elif self.template is not None:
             rows = [self._chat(parent, cell, self.template) for parent, cell in enumerate(chunk["chat"].to_pylist())]
         else:
             rows = list(self._completions(chunk) if "target" in chunk.schema.names else self._texts(chunk))
@@ -55,6 +64,9 @@ class CausalEncoding:
             PROBLEM: pa.array([row.problem for row in rows], TEXT),
             REWRITTEN: pa.array([row.rewritten for row in rows], pa.bool_()),
         }
+        if self.with_references:
+            columns[QUESTION] = pa.array([row.question for row in rows], TEXT)
+            columns[REFERENCE] = pa.array([row.reference for row in rows], TEXT)
         if self.labelled:
             everything = self.train_on == "all"
             # Nothing comes before a row's first token, so it is never a target.
@@ -96,6 +108,24 @@ class CausalEncoding:
     def _completions(self, chunk: pa.RecordBatch) -> Iterator[_Row]:
         for parent, row in enumerate(completions(self.tokenizer, self._prompts(chunk), chunk["target"].to_pylist())):
             yield _Row(parent, *row)
+
+    def _questions(self, chunk: pa.RecordBatch) -> Iterator[_Row]:
+        """The records have been checked as training rows, so each chat can be read."""
+        if self.template is None:
+            pairs = zip(chunk["text"].to_pylist(), chunk["target"].to_pylist(), strict=True)
+            for row, (text, target) in zip(self._texts(chunk), pairs, strict=True):
+                yield replace(row, question=text, reference=target)
+            return
+        for parent, cell in enumerate(chunk["chat"].to_pylist()):
+            chat = Chat.read(json.loads(cell), self.chat_columns)
+            for turn in filter(None, chat.answers(only_last=self.train_on == "last")):  # A greeting has no prompt.
+                try:
+                    prompt = self.template.render(replace(chat, messages=chat.messages[:turn]), prompts=True)
+                except BadChatError:
+                    continue
+                question = chat.messages[turn - 1]["content"]
+                reference = self.template.answer_text(chat, turn)
+                yield _Row(parent, self._ids([prompt])[0], [], question=question, reference=reference)
 
     def _chat(self, parent: int, cell: str, template: ChatTemplate) -> _Row:
         try:

@@ -96,6 +96,14 @@ class AnswerFinder(ABC):
             trained[own[0] : stop + 1] = [True] * (stop + 1 - own[0])
         return ids, trained
 
+    def answer_text(self, chat: Chat, turn: int) -> str:
+        """What the model is to write in that turn. Tool calls are spelt as the template spells them."""
+        if "tool_calls" not in chat.messages[turn]:
+            return str(chat.messages[turn]["content"])
+        text = self.render(chat)
+        ids = self._tokenizer(text[slice(*self._span(chat, turn, text))], add_special_tokens=False)["input_ids"]
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
     def _span(self, chat: Chat, turn: int, text: str) -> tuple[int, int]:
         """An answer is what changes in the text when another stands in for it."""
         messages = list(chat.messages)

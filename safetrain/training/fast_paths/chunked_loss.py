@@ -43,9 +43,9 @@ class TokenLabels:
     def part(self, rows: slice) -> "TokenLabels":
         return TokenLabels(self.ids[rows], None if self.factors is None else self.factors[rows], self.smoothing)
 
-    def summed_loss(self, logits: Tensor) -> Tensor:
+    def losses(self, logits: Tensor) -> Tensor:
         losses = F.cross_entropy(logits.float(), self.ids, reduction="none", label_smoothing=self.smoothing)
-        return (losses if self.factors is None else losses * self.factors).sum()
+        return losses if self.factors is None else losses * self.factors
 
     def loss_and_gradient(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the summed loss and its gradient, with one fp32 copy of the logits."""
@@ -63,16 +63,16 @@ class TokenLabels:
         return losses.sum(), gradient
 
 
-def loss_and_best_tokens(
+def losses_and_best_tokens(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: TokenLabels, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
-    """Returns the summed loss and each position's likeliest token, for evaluation."""
+    """Returns each position's loss and likeliest token, for evaluation."""
     losses = []
     best = []
     for _, wanted, logits in _chunks(hidden, weight.to(_compute_dtype(weight)), bias, labels, transform):
-        losses.append(wanted.summed_loss(logits))
+        losses.append(wanted.losses(logits))
         best.append(logits.argmax(-1))
-    return torch.stack(losses).sum(), torch.cat(best)
+    return torch.cat(losses), torch.cat(best)
 
 
 class ChunkedLoss(torch.autograd.Function):

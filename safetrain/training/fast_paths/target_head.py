@@ -22,7 +22,7 @@ from safetrain.training.fast_paths.chunked_loss import (
     ChunkedLoss,
     LogitTransform,
     TokenLabels,
-    loss_and_best_tokens,
+    losses_and_best_tokens,
 )
 
 # A logit that no cap bends, and one that any cap flattens. Powers of two, so that a scale comes back unrounded.
@@ -98,17 +98,21 @@ def score_targets(
     )
     if transform is None:
         logits = _logits(model, inputs, _Request(places, None, flat.size))[0]
-        total = labels.summed_loss(logits)
+        losses = labels.losses(logits)
+        total = losses.sum()
         best = None if torch.is_grad_enabled() else logits.argmax(-1)
     else:
         results: list[Any] = []
         replace_head = partial(_loss_in_chunks, labels, transform, results)
         zero = _logits(model, inputs, _Request(places, replace_head, flat.size))
-        total, best = results
-        total = total + zero.reshape(()) / transform.scale
-    if best is not None:
-        best = best.new_full(flat.shape, -1).index_copy_(0, places, best).view(targets.labels.shape)
-    return TokenScores(total / (len(found) if factors is None else float(factors.sum()) or 1), best)
+        losses, best = results
+        total = losses.sum() + zero.reshape(()) / transform.scale
+    loss = total / (len(found) if factors is None else float(factors.sum()) or 1)
+    if best is None:
+        return TokenScores(loss)
+    best = best.new_full(flat.shape, -1).index_copy_(0, places, best)
+    losses = losses.new_zeros(flat.shape).index_copy_(0, places, losses)
+    return TokenScores(loss, best.view(targets.labels.shape), losses.view(targets.labels.shape))
 
 
 def log_probabilities(
@@ -144,18 +148,21 @@ def _with_targets(labels: Ints) -> Ints:
 def _loss_in_chunks(
     labels: TokenLabels, transform: LogitTransform, results: list[Any], head: nn.Linear, hidden: Tensor
 ) -> Tensor:
-    """Leaves the summed loss and the best tokens in `results`, and returns a zero that has the loss's gradient.
+    """Leaves the losses and the best tokens in `results`, and returns a zero that has the loss's gradient.
+
+    In training the losses are summed already.
 
     The gradient must pass through the model's output, where FSDP and ZeRO hang their backward hooks. The model will
     scale or cap that output, which at zero only multiplies the gradient by the scale.
     """
     arguments = (hidden[0], head.weight, head.bias, labels, transform)
     if torch.is_grad_enabled():
-        total: Tensor = ChunkedLoss.apply(*arguments)  # type: ignore[no-untyped-call]
+        losses: Tensor = ChunkedLoss.apply(*arguments)  # type: ignore[no-untyped-call]
         best = None
     else:
-        total, best = loss_and_best_tokens(*arguments)
-    results += [total.detach(), best]
+        losses, best = losses_and_best_tokens(*arguments)
+    results += [losses.detach(), best]
+    total = losses.sum()
     return total - total.detach().view(1, 1, 1)
 
 

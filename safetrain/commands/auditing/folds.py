@@ -1,0 +1,80 @@
+"""Cross-validation: each row is predicted by a model that has not been trained on it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from safetrain.commands.assessment.records import Record
+from safetrain.commands.preflight.stages import Preflight, training_strategy
+from safetrain.commands.reporting.progress import counting_rows
+from safetrain.commands.session import Session
+from safetrain.data.mixture import mixed
+from safetrain.data.rows import Ints, Mask, Rows
+from safetrain.distributed.heartbeat import TRAINING
+from safetrain.findings import usage_error
+from safetrain.findings.text import counted
+from safetrain.models.memory import release_memory
+from safetrain.training.evaluation import infer
+from safetrain.training.job import Job
+from safetrain.training.prefetcher import Prefetcher
+from safetrain.training.step import run_step
+
+
+def assign_folds(job: Job, records: Mapping[str, Sequence[Record]]) -> dict[str, Ints]:
+    """Returns each encoded row's fold. Equal inputs share one, in whichever split, and each class is spread evenly."""
+    count = job.config.audit.folds
+    groups = {split: [record.group for record in own] for split, own in records.items()}
+    # Training rows come first, so that their groups are dealt evenly by themselves.
+    strata: dict[str, tuple[bool, str]] = {}
+    for split, own in records.items():
+        for group, record in zip(groups[split], own, strict=True):
+            strata.setdefault(group, (split != "train", str(record.cells.get("label"))))
+    distinct = len(set(groups["train"]))
+    if distinct < count:
+        fix = f"audit.folds={distinct}" if distinct > 1 else "give it more rows"
+        raise usage_error(f"{counted(distinct, 'distinct training row')} cannot make {count} folds", fix)
+    shuffled = np.random.default_rng(job.config.data.split_seed).permutation(list(strata)).tolist()
+    fold_of = {group: at % count for at, group in enumerate(sorted(shuffled, key=strata.__getitem__))}
+    return {
+        split: np.repeat([fold_of[group] for group in groups[split]], [len(record.indices) for record in own])
+        for split, own in records.items()
+    }
+
+
+def without_fold(job: Job, is_held_out: Mask) -> Job:
+    return replace(job, splits={"train": _selected(job.splits["train"], ~is_held_out)}, skipped=[])
+
+
+def _selected(rows: Rows, mask: Mask) -> Rows:
+    """A source of a mixture that would have no row left keeps them, since its weight needs some."""
+    if not rows.members:
+        return rows.select(mask)
+    parts = zip(rows.members.items(), np.split(mask, rows.member_starts[1:-1]), strict=True)
+    return mixed({name: own.select(part if part.any() else ~part) for (name, own), part in parts})
+
+
+def predict_fold(
+    session: Session, preflight: Preflight, folds: Mapping[str, Ints], fold: int
+) -> dict[str, Mapping[int, Any]]:
+    """Trains a model without the fold, and returns its outputs for the fold's rows of each split."""
+    whole = preflight.job
+    whole.group.activity.enter(TRAINING)
+    strategy = training_strategy(session, preflight, tuple)
+    job = without_fold(whole, folds["train"] == fold)
+    prefetcher = Prefetcher(job, preflight.hardware.device)
+    terminal = session.reporter.terminal if session.world.is_main else None
+    with counting_rows(terminal, job.plan.slots(job.plan.steps)) as advance:
+        for step in range(1, job.plan.steps + 1):
+            loss = run_step(job, strategy, step, prefetcher).loss
+            if advance:
+                advance(job.plan.slots(step))
+    whole.group.activity.enter("evaluation")
+    held = {split: np.flatnonzero(own == fold) for split, own in folds.items()}
+    outputs = {split: infer(whole, strategy, split, own)[1] for split, own in held.items() if len(own)}
+    strategy.close()
+    del strategy
+    release_memory()
+    session.reporter.say(f"fold {fold + 1}/{job.config.audit.folds}  last training loss {loss:.4f}")
+    return outputs
