@@ -89,6 +89,13 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def learner(tmp_path_factory):
+    """An encoder whose weights are large enough to learn an easy task in twenty steps."""
+    config = models.bert_config(initializer_range=0.15, num_hidden_layers=1)
+    return models.save(tmp_path_factory.mktemp("learner"), hf.BertModel, config, models.tokenizer())
+
+
+@pytest.fixture(scope="session")
 def bert_classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
     return models.save(folder, hf.BertForSequenceClassification, models.bert_config(), models.tokenizer())

@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import sacrebleu
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -178,3 +180,11 @@ def test_an_operator_says_what_it_writes_and_whether_it_is_a_view():
 
 def test_an_architecture_names_the_layers_that_stay_in_fp32():
     assert internals.modules_kept_in_fp32(hf.T5ForConditionalGeneration) == ["wo"]
+
+
+def test_sacrebleus_counts_add_up_to_its_corpus_chrf():
+    texts, references = ["the cat sat", "a dog"], ["the cat sat down", "no dogs"]
+
+    sums = np.sum(internals.chrf_counts(texts, references), axis=0)
+
+    assert internals.chrf_of_counts(sums) == sacrebleu.corpus_chrf(texts, [references]).score

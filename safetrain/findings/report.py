@@ -46,6 +46,15 @@ class Report:
     # For each side of the first split: the `edges` and `counts` of its rows' lengths, before any cut.
     lengths: dict[str, dict[str, list[int]]] = field(default_factory=dict)
     label_counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    # Of the exported model on the `reviewed` split: scores for each class, and the worst mistakes.
+    classes: list[dict[str, Any]] = field(default_factory=list)
+    mistakes: list[dict[str, Any]] = field(default_factory=list)
+    # Each rank's device, such as `cuda:0`, once the ranks have chosen.
+    devices: list[str] = field(default_factory=list)
+    # Which way `eval.metric` is better, once the task is known.
+    lower_is_better: bool | None = None
+    # Each rank's `peak_device_bytes` and `peak_host_bytes`.
+    peaks: list[dict[str, int]] = field(default_factory=list)
     # The model, the data and the settings in words, and the score that the report leads with.
     overview: dict[str, str] = field(default_factory=dict)
     headline: str | None = None
@@ -53,22 +62,14 @@ class Report:
     intervals: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     differences: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=dict)
-    # The split that the next six are of, as the exported model answers it.
+    # The split that the next four are of too, as the exported model answers it.
     reviewed: str | None = None
     confusion: list[dict[str, Any]] = field(default_factory=list)
     calibration: dict[str, Any] = field(default_factory=dict)
     thresholds: dict[str, dict[str, float]] = field(default_factory=dict)
     answers: list[dict[str, Any]] = field(default_factory=list)
-    classes: list[dict[str, Any]] = field(default_factory=list)
-    mistakes: list[dict[str, Any]] = field(default_factory=list)
     # From `audit`: the first rows of suspects.csv.
     suspects: list[dict[str, Any]] = field(default_factory=list)
-    # Each rank's device, such as `cuda:0`, once the ranks have chosen.
-    devices: list[str] = field(default_factory=list)
-    # Which way `eval.metric` is better, once the task is known.
-    lower_is_better: bool | None = None
-    # Each rank's `peak_device_bytes` and `peak_host_bytes`.
-    peaks: list[dict[str, int]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

@@ -93,7 +93,7 @@ class CausalLM(BaseTask):
 
     is_chat = False
     # Whether each answer in the data becomes a prompt with a reference. See `for_answers`.
-    _has_references = False
+    has_references = False
     # Why prompts and completions are, or are not, put through the tokenizer's chat template.
     _template_note: Finding | None = None
     _template: ChatTemplate | None = None
@@ -145,11 +145,11 @@ class CausalLM(BaseTask):
         task = copy.copy(self)
         task.purpose = "predict"
         task.labelled = False
-        task._has_references = True
-        task._leave_room()
+        task.has_references = True
+        task.leave_room()
         return task
 
-    def _leave_room(self) -> None:
+    def leave_room(self) -> None:
         """A prompt must leave room for a token."""
         if self._limit:
             self.budget = Budget(min(self.budget.source or self._limit, self._limit - 1))
@@ -198,7 +198,7 @@ class CausalLM(BaseTask):
         if data.block_size == "auto":
             self.options = self.options.updated({"data.block_size": self._block_size})
         if not self.labelled:
-            self._leave_room()
+            self.leave_room()
         return findings
 
     def encode(self, rows: Rows) -> tuple[Rows, list[Violation]]:
@@ -221,7 +221,7 @@ class CausalLM(BaseTask):
             template_text=str(self._template.text) if self._template else None,
             tokenizer=tokenizer,
             template=self._template,
-            with_references=self._has_references,
+            with_references=self.has_references,
         )
         encoded = rows.derive((self.tokenizer_key, encoding), encoding.encode)
         if self._template and (self._template.adds_system or encoded.flagged(REWRITTEN).any()):
@@ -307,7 +307,7 @@ class CausalLM(BaseTask):
             sums, output = self.forward(model, batch)
             return Scored(sums, token_hits(output, batch.inputs["labels"][:, 1:]), self.row_sums(output, batch))
         width = batch.inputs["input_ids"].shape[1]
-        options = self.options.generate.arguments(predicts=not self._has_references)
+        options = self.options.generate.arguments(predicts=not self.has_references)
         options["max_new_tokens"] = max(min(options["max_new_tokens"], (self._limit or 2**31) - width), 1)
         generated = model.generate(**batch.inputs, **options, synced_gpus=in_lockstep)[:, width:].tolist()
         ends = as_ids(model.generation_config.eos_token_id)

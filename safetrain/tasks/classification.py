@@ -120,6 +120,9 @@ class Classification(Labelled):
         scores = class_scores(indices, true, np.full(len(true), sizes.argmax()), len(sizes))
         return {"majority class": {"loss": mean(indices, -np.log(sizes / sizes.sum())[true], "positive"), **scores}}
 
+    def trivial_prediction(self, train: Rows) -> str:
+        return self.classes.names[self.class_sizes(train).argmax()]
+
     def prediction(self, rows: Rows, outputs: Outputs) -> dict[str, Any]:
         output = only(outputs)
         names = self.classes.names

@@ -187,7 +187,7 @@ class ImageTextToText(CausalLM):
             image_token_id=int(self._image_token_id or 0),
             template=self._images,
             find=find,
-            with_references=self._has_references,
+            with_references=self.has_references,
         )
         stamps = [cache_key([image_stamps(find, row) for row in chunk.to_pylist()]) for chunk in rows.chunks()]
         key = (

@@ -163,12 +163,19 @@ class Multilabel(Labelled):
     def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
         """It gives every row the classes that most rows have, or else the commonest one."""
         true = self.true_and_scores(rows, outputs)[0]
-        sizes = self.classes.sizes(train.split)
-        shares = np.array([sizes.get(name, 0) + 0.5 for name in self.classes.names]) / (len(train) + 1)
+        shares = self._shares(train)
         losses = -np.log(np.where(true, shares, 1 - shares).clip(min=1e-12)).mean(axis=1)
-        guess = np.where(shares == shares.max(), 1.0, shares)
+        guess = np.where(np.isin(self.classes.names, self.trivial_prediction(train)), 1 + shares, shares)
         scores = multilabel_scores(list(outputs), true, np.broadcast_to(guess, true.shape))
         return {"commonest labels": {"loss": mean(list(outputs), losses, "positive"), **scores}}
+
+    def trivial_prediction(self, train: Rows) -> list[str]:
+        shares = self._shares(train)
+        return self._names(shares) or [self.classes.names[shares.argmax()]]
+
+    def _shares(self, train: Rows) -> NDArray[Any]:
+        sizes = self.classes.sizes(train.split)
+        return np.array([sizes.get(name, 0) + 0.5 for name in self.classes.names]) / (len(train) + 1)
 
     def _names(self, scores: NDArray[Any]) -> list[str]:
         return [self.classes.names[at] for at in np.flatnonzero(scores > USUAL_THRESHOLD)]

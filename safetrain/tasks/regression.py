@@ -156,8 +156,11 @@ class Regression(Labelled):
             **correlations(indices, true, predicted, empty=0.0),
         }
 
+    def trivial_prediction(self, train: Rows) -> float:
+        return float(train.values("label").mean())
+
     def trivial_rules(self, rows: Rows, outputs: Outputs, train: Rows) -> dict[str, Scores]:
-        guess = float(train.values("label").mean())
+        guess = self.trivial_prediction(train)
         loss = mean(list(outputs), (rows.values("label")[list(outputs)] - guess) ** 2, "positive")
         return {"mean label": {"loss": loss, **self.score_split(rows, dict.fromkeys(outputs, guess), loss)}}
 

@@ -139,13 +139,10 @@ def answer_scores(answers: Sequence[Generated], pattern: str | None) -> Scores:
     return {**text_scores(rows, texts, references, pattern), "ended": ended, **call_scores(rows, texts, references)}
 
 
-def commonest_answer(job: Job, split: str, answers: Sequence[Generated]) -> Scores:
-    """Scores the rule that always gives the answer that is commonest in a sample of that split."""
+def commonest_answer(job: Job, split: str) -> str:
+    """Returns a text with the answer that is commonest in a sample of that split."""
     pattern = job.config.eval.answer_pattern
     sample = prompts_of(job, split, np.arange(len(job.splits[split])), _TRAINING_ANSWERS_COUNTED)
     texts = [each.rows.record(index, [REFERENCE])[REFERENCE] for each in sample for index in each.chosen.tolist()]
     counts = Counter(answer_in(text, pattern) or text for text in texts)
-    guess = max(texts, key=lambda text: counts[answer_in(text, pattern) or text], default="")
-    scores = answer_scores([replace(each, text=guess) for each in answers], pattern)
-    del scores["ended"]
-    return scores
+    return str(max(texts, key=lambda text: counts[answer_in(text, pattern) or text], default=""))

@@ -42,6 +42,8 @@ class Job:
     fast: FastPaths = field(default_factory=FastPaths)
     # The steps whose update was not finite and was left out.
     skipped: list[int] = field(default_factory=list)
+    # The messages about functions of `eval.metrics` that have been told.
+    failed_metrics: set[str] = field(default_factory=set)
 
     @cached_property
     def plan(self) -> Plan:

@@ -24,6 +24,8 @@ from safetrain.training.generation import (
 )
 from safetrain.training.job import Job
 
+Judged = tuple[int, Any, Any]
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -39,6 +41,8 @@ class Evaluation:
     answers: Sequence[Generated] = ()
     # Of functions in `eval.metrics` that raised.
     failures: Sequence[Finding] = ()
+    # What those functions were given: each record's row, prediction and reference.
+    judged: Sequence[Judged] = ()
 
 
 def evaluate(
@@ -92,7 +96,9 @@ def prefixed(prefix: str, scores: Scores) -> Scores:
 
 def tell_failures(job: Job, evaluation: Evaluation) -> None:
     """Once training has begun, a metric that raises costs only its own score."""
-    job.tell([waive(replace(each, severity="warning"), job.config.checks) for each in evaluation.failures])
+    new = [each for each in evaluation.failures if each.message not in job.failed_metrics]
+    job.failed_metrics.update(each.message for each in new)
+    job.tell([waive(replace(each, severity="warning"), job.config.checks) for each in new])
 
 
 def _with_scores(evaluation: Evaluation, scores: Scores) -> Evaluation:
@@ -100,23 +106,29 @@ def _with_scores(evaluation: Evaluation, scores: Scores) -> Evaluation:
     return replace(evaluation, metrics=metrics, scores=evaluation.scores | scores)
 
 
-def _with_extra(job: Job, evaluation: Evaluation, entries: Sequence[tuple[int, Any, Any]]) -> Evaluation:
-    """Takes each record's row, prediction and reference. Only rank 0 calls the user's functions."""
-    if not job.task.extra_metrics or not entries:
-        return evaluation
+def extra_scores(job: Job, judged: Sequence[Judged]) -> tuple[Scores, list[Finding]]:
+    """Calls the functions of `eval.metrics`. A score with a name that is taken is prefixed with its function's."""
     scores: Scores = {}
     failures = []
-    for metric in job.task.extra_metrics if job.group.world.is_main else ():
+    for metric in job.task.extra_metrics:
         try:
-            own = metric.statistics(*map(list, zip(*entries, strict=True)))
+            own = metric.statistics(*map(list, zip(*judged, strict=True)))
         except SafetrainError as error:
             failures += error.report.findings
             continue
-        taken = {*evaluation.metrics, *scores, "step", "split"}
-        scores |= {f"{metric.metric.name}/{name}" if name in taken else name: each for name, each in own.items()}
+        used = {*(each.name for each in job.task.reported), *scores, "step", "split"}
+        scores |= {f"{metric.metric.name}/{name}" if name in used else name: each for name, each in own.items()}
+    return scores, failures
+
+
+def _with_extra(job: Job, evaluation: Evaluation, judged: Sequence[Judged]) -> Evaluation:
+    """Only rank 0 calls the user's functions."""
+    if not job.task.extra_metrics or not judged:
+        return evaluation
+    scores, failures = extra_scores(job, judged) if job.group.world.is_main else ({}, [])
     values = job.group.gather({name: each.value for name, each in scores.items()})[0]
     scores = {name: scores.get(name, constant(value)) for name, value in values.items()}
-    return _with_scores(replace(evaluation, failures=failures), scores)
+    return _with_scores(replace(evaluation, failures=failures, judged=judged), scores)
 
 
 def _loss(value: float, terms: Mapping[str, RowTerms], indices: list[int]) -> Statistic:

@@ -27,6 +27,7 @@ def test_the_run_folder_has_its_documented_shape(safetrain, job):
         "model",
         "report.html",
         "report.json",
+        "scores.json",
     ]
     assert [list(step) for step in outcome.steps] == [["step", "loss", "grad_norm", "lr", "tokens", "seconds"]] * 2
     assert outcome.lines("metrics.jsonl")[-1] == {
@@ -124,7 +125,7 @@ def test_an_unexpected_error_is_status_1_with_a_report(safetrain, job, monkeypat
 
 
 def test_a_failure_in_the_last_scores_does_not_cost_the_model(safetrain, job, monkeypatch):
-    monkeypatch.setattr(loop, "metrics_of", lambda *_: 1 / 0)
+    monkeypatch.setattr(loop, "evaluate", lambda *_: 1 / 0)
 
     assert "classifier.weight" in safetrain(*job).expect(1).weights
 

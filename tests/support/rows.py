@@ -11,11 +11,11 @@ def sentence(rng, longest=12):
     return " ".join(rng.choices(WORDS[3:], k=rng.randint(2, longest)))
 
 
-def labelled(count, classes=("ham", "spam", "eggs"), seed=0):
+def labelled(count, classes=("ham", "spam", "eggs"), seed=0, longest=12):
     """The first word gives the class away."""
     rng = random.Random(seed)
     kinds = [i % len(classes) for i in range(count)]
-    return [{"text": f"{WORDS[kind]} {sentence(rng)}", "label": classes[kind]} for kind in kinds]
+    return [{"text": f"{WORDS[kind]} {sentence(rng, longest)}", "label": classes[kind]} for kind in kinds]
 
 
 def pairs(count, seed=0):

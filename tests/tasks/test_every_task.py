@@ -1,7 +1,9 @@
 """What holds for all tasks alike, from the file to the predictions."""
 
 import json
+import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -22,12 +24,31 @@ ADAPTERS = {
 }
 
 
+def assert_has_intervals_and_baselines(report):
+    for name, value in report["metrics"]["validation"].items():
+        low, high = report["intervals"]["validation"][name]
+        assert low - 1e-9 <= value <= high + 1e-9, name
+    assert np.ptp(report["intervals"]["validation"]["loss"]) > 0
+    assert any(report["headline"] in own for own in report["baselines"]["validation"].values())
+
+
+def output_of_card(folder, capsys, monkeypatch):
+    """Runs the model card's code as it stands."""
+    [code] = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    with monkeypatch.context() as patch:
+        patch.chdir(folder)
+        exec(code, {})
+    return capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("task", "adapter"),
     [(task, adapter) for task in JOBS for adapter in (("none", "lora") if task in COMPOSITE else ADAPTERS)],
 )
 @pytest.mark.slow
-def test_the_export_scores_as_training_did_and_predicts_as_plain_transformers_does(safetrain, request, task, adapter):
+def test_the_export_scores_as_training_did_and_predicts_as_plain_transformers_does(
+    safetrain, request, capsys, monkeypatch, task, adapter
+):
     job = JOBS[task]
     path, inputs = job.write()
     command = [f"model={request.getfixturevalue(job.fixture)}", f"data={path}", f"data.validation={path}"]
@@ -39,6 +60,8 @@ def test_the_export_scores_as_training_did_and_predicts_as_plain_transformers_do
     assert trained.report["task"] == scored.report["task"] == predicted.report["task"] == task.partition("-")[0]
     assert (trained.model / "adapter_config.json").exists() == (adapter == "lora")
     assert scored.report["metrics"]["test"] == pytest.approx(trained.report["metrics"]["validation"], rel=1e-4)
+    assert_has_intervals_and_baselines(trained.report)
+    assert output_of_card(trained.model, capsys, monkeypatch)
     assert [line["row"] for line in predicted.predictions] == list(range(len(inputs)))
     for line, (prediction, score) in zip(predicted.predictions, job.plainly(trained.model, inputs), strict=True):
         assert (line["prediction"], line["score"]) == (
@@ -73,6 +96,11 @@ def test_two_ranks_match_one(safetrain, on_ranks, request, task, layout):
             [step[name] for step in one.steps], rel=1e-5, abs=1e-5
         )
     assert two.report["metrics"]["validation"] == pytest.approx(one.report["metrics"]["validation"], rel=1e-4)
+    for name, scores in one.report["baselines"]["validation"].items():
+        assert two.report["baselines"]["validation"][name] == pytest.approx(scores, rel=1e-4)
+    assert two.report["intervals"]["validation"]["loss"] == pytest.approx(
+        one.report["intervals"]["validation"]["loss"], rel=1e-3
+    )
     assert two.report["steps"] == one.report["steps"]
     scored = [
         safetrain("eval", f"model={run.model}", f"data={path}", "device=cpu").report["metrics"] for run in (one, two)

@@ -149,11 +149,11 @@ def test_rankings_are_scored_as_scikit_learn_does_and_ties_gain_nothing():
     rng = np.random.default_rng(0)
     scores, gains = rng.random((6, 30)), rng.integers(0, 9, (6, 30)) // 7 * rng.random((6, 30))
 
-    assert ranking_scores(zip(scores, gains, strict=True))["ndcg_at_10"] == pytest.approx(
+    assert ranking_scores(zip(range(6), scores, gains, strict=True))["ndcg_at_10"].value == pytest.approx(
         ndcg_score(gains, scores, k=10)
     )
-    tied = ranking_scores([(np.zeros(4), np.array([1, 0, 0, 0]))])
-    assert (tied["mrr_at_10"], tied["recall_at_1"], tied["recall_at_10"]) == (0.25, 0, 1)
+    tied = ranking_scores([(0, np.zeros(4), np.array([1, 0, 0, 0]))])
+    assert [tied[name].value for name in ("mrr_at_10", "recall_at_1", "recall_at_10")] == [0.25, 0, 1]
 
 
 def test_a_reranker_keeps_its_head_and_matches_sentence_transformers(safetrain, cross_encoder):
@@ -231,7 +231,7 @@ def test_a_positive_that_stands_in_several_triplets_is_ranked_once(prepared, cro
 
     perfect = {index: encoded.record(index, ["labels"])["labels"].item() for index in range(len(encoded))}
 
-    assert set(task.score_split(encoded, perfect, 0).values()) == {1}
+    assert {each.value for each in task.score_split(encoded, perfect, 0).values()} == {1}
 
 
 def test_steps_of_one_pair_are_refused(safetrain, encoder):

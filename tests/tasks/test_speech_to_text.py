@@ -86,7 +86,9 @@ def test_the_pipeline_writes_what_predict_does(safetrain, ctc):
 
 
 def test_error_rates_leave_case_and_punctuation_out():
-    assert error_rates(["ONE TWO", "SIX TEN"], ["One-two.", "sex ten"]) == {"wer": 1 / 4, "cer": 1 / 14}
+    rates = error_rates([0, 1], ["ONE TWO", "SIX TEN"], ["One-two.", "sex ten"])
+
+    assert {name: rate.value for name, rate in rates.items()} == {"wer": 1 / 4, "cer": 1 / 14}
 
 
 @pytest.mark.parametrize("model", ["whisper", "ctc"])

@@ -20,9 +20,11 @@ def test_entities_are_read_in_every_scheme(tags, found):
 def test_an_entity_counts_only_if_type_and_ends_are_right():
     sentences = [("B-a I-a O B-b", "B-a O O B-b"), ("B-a O", "B-b B-b")]
 
-    scores = entity_scores((true.split(), guess.split()) for true, guess in sentences)
+    scores = entity_scores([0, 1], ((true.split(), guess.split()) for true, guess in sentences))
 
-    assert scores == pytest.approx({"precision": 1 / 4, "recall": 1 / 3, "f1": 2 / 7, "accuracy": 3 / 6})
+    assert {name: each.value for name, each in scores.items()} == pytest.approx(
+        {"precision": 1 / 4, "recall": 1 / 3, "f1": 2 / 7, "accuracy": 3 / 6}
+    )
 
 
 def test_a_words_first_token_carries_its_tag_and_long_sentences_lose_nothing(prepared, speller, tmp_path):

@@ -1,6 +1,7 @@
 """What a model is measured against: rules that need no model, and the model that training began with."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from safetrain.commands.preflight.stages import Preflight
@@ -12,11 +13,12 @@ from safetrain.scores.bootstrap import Estimate
 from safetrain.strategies.base import Strategy
 from safetrain.tasks.core.base import Scores
 from safetrain.tasks.preference import Preference
-from safetrain.training.generation import commonest_answer
+from safetrain.training.generation import answer_scores, commonest_answer
 from safetrain.training.job import Job
-from safetrain.training.scoring import Evaluation, prefixed, sources_of
+from safetrain.training.scoring import Evaluation, extra_scores, prefixed, sources_of
 
 BEFORE = "before training"
+_COMMONEST = "commonest answer"
 # Fewer groups of rows can show next to no difference, so a warning would say nothing of the model.
 _FEWEST_GROUPS = 20
 
@@ -28,14 +30,20 @@ def trivial_scores(job: Job, evaluation: Evaluation) -> dict[str, Scores]:
     """The rules learn from the training rows. Without those, they learn from the scored rows."""
     known = "train" if "train" in job.splits else evaluation.split
     rows = job.splits[evaluation.split]
+    guess = commonest_answer(job, known) if evaluation.answers else job.task.trivial_prediction(job.splits[known])
     rules: dict[str, Scores] = {}
     for prefix, is_own in sources_of(rows):
         outputs = {index: output for index, output in evaluation.outputs.items() if is_own(index)}
-        answers = [each for each in evaluation.answers if is_own(each.row)]
         found = job.task.trivial_rules(rows, outputs, job.splits[known]) if outputs else {}
-        found |= {"commonest answer": commonest_answer(job, known, answers)} if answers else {}
+        answers = [replace(each, text=guess) for each in evaluation.answers if is_own(each.row)]
+        if answers:
+            found[_COMMONEST] = answer_scores(answers, job.config.eval.answer_pattern)
+            del found[_COMMONEST]["ended"]
         for name, scores in found.items():
             rules[name] = rules.get(name, {}) | prefixed(prefix, scores)
+    if evaluation.judged and guess is not None:
+        judged = [(row, guess, reference) for row, _, reference in evaluation.judged]
+        rules[_COMMONEST if evaluation.answers else next(iter(rules))] |= extra_scores(job, judged)[0]
     return rules
 
 
@@ -66,22 +74,24 @@ def restore_start(session: Session, job: Job, strategy: Strategy) -> str:
 def judge(
     split: str, metric: str, estimate: Estimate, differences: Differences, lower_is_better: bool
 ) -> list[Finding]:
-    """A baseline is beaten if the model is ahead in `metric`, and clearly so in that or in the loss."""
+    """A baseline is beaten if the model is ahead in `metric`, and for a trivial rule clearly so in that or the loss."""
     against = {name: own for name, own in differences.items() if metric in own}
     score = estimate.value
     if estimate.groups < _FEWEST_GROUPS or not against:
         return []
 
-    def is_beaten(own: Mapping[str, Mapping[str, Any]]) -> bool:
+    def is_beaten(baseline: str) -> bool:
+        own = against[baseline]
         is_ahead = own[metric]["difference"] * (-1 if lower_is_better else 1) > 0
-        return is_ahead and any(own[name]["verdict"] == "better" for name in (metric, "loss") if name in own)
+        is_clear = any(own[name]["verdict"] == "better" for name in (metric, "loss") if name in own)
+        return is_ahead and (is_clear or baseline == BEFORE)
 
     listed = ", ".join(f"{name} {format_score(score - own[metric]['difference'])}" for name, own in against.items())
     why = f"on the same {split} rows: {listed}"
     if BEFORE in against and against[BEFORE][metric]["verdict"] == "worse":
         message = f"training has made the model worse: its {metric} is now {format_score(score)}"
         fix = "lower train.lr, or train for fewer steps; eval.keep_best=true exports the best validation's weights"
-    elif not any(map(is_beaten, against.values())):
+    elif not any(map(is_beaten, against)):
         message = f"the model's {metric} of {format_score(score)} is not clearly better than any baseline"
         fix = "train for longer or at another train.lr, look at the mistakes in report.html, or score more rows"
     else:

@@ -85,7 +85,7 @@ def sweep_page(sweep: Mapping[str, Any], folder: Path) -> str:
     pages = {each["trial"]: Path(each["output_dir"]) / "report.html" for each in trials}
     return _template("sweep").render(
         title=folder.name,
-        sweep=sweep,
+        sweep={"settings": [], "summary": [], **sweep},
         shared=[each for each in trials[0]["overrides"] if each in shared],
         names=list(
             dict.fromkeys(

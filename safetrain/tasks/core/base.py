@@ -359,6 +359,10 @@ class BaseTask(ABC):
         """Scores rules that need no model on the rows of `outputs`. They may learn from `train`."""
         return {}
 
+    def trivial_prediction(self, train: Rows) -> Any:
+        """What the first of those rules predicts, if that is the same for every row."""
+        return None
+
     @property
     def known_metrics(self) -> list[Metric]:
         return [*self.reported, *(each.metric for each in self.extra_metrics)]
