@@ -75,6 +75,7 @@ COVERAGE = {
     "accuracy of 0.98, 500 rows": (accuracy(0.98), 500),
     "accuracy, 60 groups of 5": (grouped_accuracy, 300),
     "macro F1, 6 classes, 300 rows": (macro_f1(6), 300),
+    "macro F1, 77 classes, 200 rows": (macro_f1(77), 200),
     "macro F1, 77 classes, 1,000 rows": (macro_f1(77), 1000),
     "entity F1, 200 sentences": (entity_f1, 200),
     "a classifier's loss, 200 rows": (class_loss, 200),

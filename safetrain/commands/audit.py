@@ -8,7 +8,7 @@ import numpy as np
 
 from safetrain.commands.assessment.records import Record, records_of
 from safetrain.commands.auditing.duplicates import near_duplicates
-from safetrain.commands.auditing.folds import assign_folds, predict_fold, without_fold
+from safetrain.commands.auditing.folds import assign_folds, predict_fold, speed_up_last_layer, without_fold
 from safetrain.commands.preflight.stages import Preflight, claim_folder, dry_run, run_preflight
 from safetrain.commands.reporting.spreadsheet import write_table
 from safetrain.commands.session import Session
@@ -60,6 +60,7 @@ def audit(session: Session) -> None:
         records = {split: records_of(job, split, np.arange(len(rows))) for split, rows in job.splits.items()}
         folds = assign_folds(job, records)
     task.keeps_probabilities = True
+    speed_up_last_layer(session, preflight)
     dry_run(session, preflight)
     claim_folder(session, preflight.prepared)
     session.reporter.summarise([("audit", _cost(preflight, folds["train"]))])

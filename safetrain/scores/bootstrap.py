@@ -36,8 +36,10 @@ class Estimate:
         t = critical_value(self.groups - 1)
         if self.scale in ("share", "percent"):
             top = 100 if self.scale == "percent" else 1
-            low, high = _wilson(min(self.value / top, 1), error / top, self.groups, t)
-            return low * top, high * top
+            # Macro F1 is too low where classes have few rows, and its resamples are lower again by about as much.
+            unbiased = 2 * self.value - float(np.nanmean(self.resamples))
+            low, high = _wilson(min(max(unbiased / top, 0.0), 1.0), error / top, self.groups, t)
+            return min(low * top, self.value), max(high * top, self.value)
         if self.scale == "positive" and self.value > 0:
             factor = math.exp(min(t * error / self.value, 100))
             return self.value / factor, self.value * factor
@@ -97,4 +99,4 @@ def _wilson(share: float, error: float, groups: int, t: float) -> Interval:
     pull = t**2 / trials
     middle = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return max(min(middle - reach, share), 0.0), min(max(middle + reach, share), 1.0)
+    return max(middle - reach, 0.0), min(middle + reach, 1.0)

@@ -126,3 +126,24 @@ def test_near_duplicates_differ_in_a_few_characters():
         (0, 2),
         (5, 6),
     ]
+
+
+@pytest.mark.parametrize(("settings", "rate"), [([], 3 / 16), (["adapter=lora"], 3 / 16), (["train.lr=1e-3"], 1e-3)])
+def test_a_new_last_layer_learns_faster_unless_the_rate_is_given(
+    safetrain, learner, reviews, monkeypatch, settings, rate
+):
+    rates = []
+    run_step = folds.run_step
+
+    def step(job, strategy, *more):
+        result = run_step(job, strategy, *more)
+        rates.append(max(group["lr"] for group in strategy.optimizer.param_groups))
+        return result
+
+    monkeypatch.setattr(folds, "run_step", step)
+
+    safetrain(
+        "audit", f"model={learner}", f"data={reviews}", "audit.folds=2", "train.max_steps=1", SHORT[-1], *settings
+    ).expect(0)
+
+    assert rates == pytest.approx([rate] * 2)

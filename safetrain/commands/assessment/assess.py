@@ -68,7 +68,7 @@ class Assessment:
         reporter.say(f"generating{when}: {cost_of(prompts)}")
         terminal = reporter.terminal if job.group.world.is_main else None
         try:
-            with counting_rows(terminal, sum(len(each.chosen) for each in prompts)) as advance:
+            with counting_rows(terminal, sum(len(each.chosen) for each in prompts), "answer") as advance:
                 answers = generate(job, self.strategy, prompts, advance)
         except Exception as error:
             # Nobody has asked for the answers, so they must not fail a run. Other ranks would wait for this one.

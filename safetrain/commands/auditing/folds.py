@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from safetrain.commands.assessment.records import Record
 from safetrain.commands.preflight.stages import Preflight, training_strategy
@@ -18,8 +19,34 @@ from safetrain.findings.text import counted
 from safetrain.models.memory import release_memory
 from safetrain.training.evaluation import infer
 from safetrain.training.job import Job
+from safetrain.training.optimizer import OptimizerFactory
 from safetrain.training.prefetcher import Prefetcher
 from safetrain.training.step import run_step
+
+# Divided by the number of its inputs, this is the rate of a new last layer. An Adam step then moves a logit alike
+# in narrow and wide models.
+_LAST_LAYER_RATE = 3.0
+
+
+def speed_up_last_layer(session: Session, preflight: Preflight) -> None:
+    """At the rate of the rest, a new last layer has learnt little after a short run, and doubts right labels too."""
+    given = session.given
+    train = preflight.job.config.train
+    if given.train.lr != "auto" or train.lr_scale or given.optimizer or train.optimizer != "adamw":
+        return
+    model = preflight.built.model
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    heads = [
+        each for each in layers if each[1].out_features == model.config.num_labels and each[1].weight.requires_grad
+    ]
+    if not heads or not preflight.has_new_weights:
+        return
+    name, layer = heads[-1]
+    rate = max(_LAST_LAYER_RATE / layer.in_features, float(train.lr))
+    preflight.make_optimizer = OptimizerFactory.of(
+        {}, train.model_copy(update={"lr_scale": {name: rate / float(train.lr)}})
+    )
+    session.reporter.summarise([("last layer", f"lr {rate:.2g} for {name}; train.lr or train.lr_scale turns that off")])
 
 
 def assign_folds(job: Job, records: Mapping[str, Sequence[Record]]) -> dict[str, Ints]:
@@ -61,15 +88,15 @@ def predict_fold(
     """Trains a model without the fold, and returns its outputs for the fold's rows of each split."""
     whole = preflight.job
     whole.group.activity.enter(TRAINING)
-    strategy = training_strategy(session, preflight, tuple)
+    strategy = preflight.new_strategy() if fold else training_strategy(session, preflight, tuple)
     job = without_fold(whole, folds["train"] == fold)
     prefetcher = Prefetcher(job, preflight.hardware.device)
     terminal = session.reporter.terminal if session.world.is_main else None
-    with counting_rows(terminal, job.plan.slots(job.plan.steps)) as advance:
+    with counting_rows(terminal, job.plan.steps, "step") as advance:
         for step in range(1, job.plan.steps + 1):
             loss = run_step(job, strategy, step, prefetcher).loss
             if advance:
-                advance(job.plan.slots(step))
+                advance(step)
     whole.group.activity.enter("evaluation")
     held = {split: np.flatnonzero(own == fold) for split, own in folds.items()}
     outputs = {split: infer(whole, strategy, split, own)[1] for split, own in held.items() if len(own)}

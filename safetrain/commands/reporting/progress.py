@@ -45,7 +45,7 @@ class PreparationProgress:
 
 
 @contextmanager
-def counting_rows(terminal: Terminal | None, total: int) -> Iterator[Advance]:
+def counting_rows(terminal: Terminal | None, total: int, unit: str = "row") -> Iterator[Advance]:
     """A bar on a terminal, and anywhere else a line now and then. Only rank 0 has a `terminal`."""
     if terminal is None:
         yield None
@@ -55,14 +55,14 @@ def counting_rows(terminal: Terminal | None, total: int) -> Iterator[Advance]:
     def say(done: int) -> None:
         nonlocal last_line
         if time.monotonic() - last_line > _LONGEST_SILENCE:
-            terminal.say(f"row {min(done, total):,}/{total:,}")
+            terminal.say(f"{unit} {min(done, total):,}/{total:,}")
             last_line = time.monotonic()
 
     if not terminal.out.is_interactive:
         yield say
         return
     with Progress(console=terminal.out, transient=True) as bar:
-        task = bar.add_task(f"{total:,} rows", total=total)
+        task = bar.add_task(f"{total:,} {unit}s", total=total)
         yield lambda done: bar.update(task, completed=done)
 
 
