@@ -13,12 +13,17 @@ from safetrain.findings.text import listed
 _ADAPTER_PARTS = re.compile(r"^base_model\.model\.|\.(modules_to_save\.default|original_module|base_layer)(?=\.)")
 
 
+def plain_name(name: str) -> str:
+    """A parameter's name as it is without an adapter."""
+    return _ADAPTER_PARTS.sub("", name)
+
+
 def matching(model: nn.Module, patterns: Iterable[str], key: str) -> dict[nn.Parameter, str]:
     """Maps each parameter that matches to its last pattern. A module's name matches all that the module holds.
 
     A pattern that matches nothing is an error in the setting `key`.
     """
-    named = [(_ADAPTER_PARTS.sub("", name), each) for name, each in model.named_parameters(remove_duplicate=False)]
+    named = [(plain_name(name), each) for name, each in model.named_parameters(remove_duplicate=False)]
     found = {}
     for pattern in patterns:
         matches = [each for name, each in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]

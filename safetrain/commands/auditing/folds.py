@@ -17,6 +17,7 @@ from safetrain.distributed.heartbeat import TRAINING
 from safetrain.findings import usage_error
 from safetrain.findings.text import counted
 from safetrain.models.memory import release_memory
+from safetrain.models.parameter_patterns import plain_name
 from safetrain.training.evaluation import infer
 from safetrain.training.job import Job
 from safetrain.training.optimizer import OptimizerFactory
@@ -42,6 +43,7 @@ def speed_up_last_layer(session: Session, preflight: Preflight) -> None:
     if not heads or not preflight.has_new_weights:
         return
     name, layer = heads[-1]
+    name = plain_name(f"{name}.").removesuffix(".")
     rate = max(_LAST_LAYER_RATE / layer.in_features, float(train.lr))
     preflight.make_optimizer = OptimizerFactory.of(
         {}, train.model_copy(update={"lr_scale": {name: rate / float(train.lr)}})
