@@ -8,9 +8,11 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist works
 
 install: $(INSTALLED)
 
+# pip would compile on one core, and the packages' own tests too. A few files are for another Python, and do not compile.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[audio,deepspeed,images,mlflow,optuna,quantize,tensorboard,wandb,dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[audio,deepspeed,images,mlflow,optuna,quantize,tensorboard,wandb,dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' .venv/lib || true
 	touch $@
 
 demo: install

@@ -80,7 +80,7 @@ def test_the_readmes_commands_run_as_they_stand(speller, marian, llama, monkeypa
 
     statuses = [main(shlex.split(line, comments=True)) for line in lines]
 
-    assert statuses == [0] * 8, capfd.readouterr()
+    assert statuses == [0] * 11, capfd.readouterr()
     assert len(Path("labels.csv").read_text("utf-8").splitlines()) == 1 + 9
     assert len([*Path("outputs").glob("*/model/adapter_config.json"), *Path("outputs").glob("*/sweep.html")]) == 2
 

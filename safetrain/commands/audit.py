@@ -109,9 +109,9 @@ def _report(session: Session, rows: list[_Row], has_text: bool) -> None:
             f"  {place}  {each['label']} -> {each['suggested']} ({each['score']:.2f})  {shorten(each['text'])}"
         )
     disputed = sum(row.answer.wanted != row.answer.found for row in rows)
-    reporter.say(f"the folds' models disagree with {disputed:,} of {counted(len(rows), 'row')}")
+    reporter.say(f"models that had not seen them disagree with {disputed:,} of {counted(len(rows), 'row')}")
     if disputed > len(rows) / 2:
-        message = "the folds' models disagree with most rows, so many suspects will be their own mistakes"
+        message = "the models disagree with most rows, so many suspects will be their own mistakes"
         reporter.tell(
             [Finding("weak-audit", "warning", message, "raise train.epochs or train.lr, or use a larger model")]
         )

@@ -7,7 +7,7 @@ from safetrain.commands.reporting.progress import counting_rows
 from safetrain.commands.session import Session
 from safetrain.findings.text import format_metrics
 from safetrain.training.evaluation import rows_to_score
-from safetrain.training.scoring import tell_failures, without_answers
+from safetrain.training.scoring import score_rows, tell_failures
 
 
 def evaluate_model(session: Session) -> None:
@@ -20,7 +20,7 @@ def evaluate_model(session: Session) -> None:
     preflight.release_files()
     indices = rows_to_score(job, "test")
     with counting_rows(session.reporter.terminal if session.world.is_main else None, len(indices)) as advance:
-        evaluation = without_answers(job, strategy, "test", indices, advance)
+        evaluation = score_rows(job, strategy, "test", indices, advance)
     tell_failures(job, evaluation)
     session.reporter.say(format_metrics(evaluation.metrics))
     assessment = Assessment(session, job, strategy, {"test": evaluation})

@@ -62,7 +62,7 @@ class Report:
     intervals: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     differences: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=dict)
-    # The split that the next four are of too, as the exported model answers it.
+    # The split from which `classes`, `mistakes` and the four fields below come.
     reviewed: str | None = None
     confusion: list[dict[str, Any]] = field(default_factory=list)
     calibration: dict[str, Any] = field(default_factory=dict)

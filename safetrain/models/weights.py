@@ -1,12 +1,14 @@
 """Building the real model, and confirming that the checkpoint filled it."""
 
 import copy
+import random
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 import xxhash
@@ -50,7 +52,8 @@ def build_model(spec: ModelSpec, head: Head, config: Config) -> LoadedModel:
     merges = not continues_adapter(spec, config.adapter)
     match = ClassMatch.of(spec, head)
     saved_head = _saved_head(spec, head, match) if match and match.keeps_rows else {}
-    transformers.set_seed(config.train.seed % 2**32)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):  # transformers' set_seed would import peft.
+        seed(config.train.seed % 2**32)
     needs_identity = config.adapter.name != "none" or config.train.freezes or adapter_base(spec.settings)
     model, unfilled = instantiate(spec, head, merges, bool(needs_identity))
     # from_pretrained makes every weight trainable. Marian's sinusoids would then be trained, and left out of the save.

@@ -61,13 +61,12 @@ def estimate(statistics: Mapping[str, Statistic], group_of: Mapping[int, int]) -
             if len(statistic.rows):
                 with np.errstate(all="ignore"):
                     parts[name] += statistic.compute(counts[:, groups[name]]).tolist()
-    distinct = {name: np.unique(own).astype("<i8") for name, own in groups.items()}
-    return {
-        name: Estimate(
-            each.value, each.scale, len(distinct[name]), xxhash.xxh3_64_hexdigest(distinct[name].data), parts[name]
-        )
-        for name, each in statistics.items()
-    }
+    estimates = {}
+    for name, each in statistics.items():
+        distinct = np.unique(groups[name]).astype("<i8")
+        sample = xxhash.xxh3_64_hexdigest(distinct.tobytes() + each.over.encode())
+        estimates[name] = Estimate(each.value, each.scale, len(distinct), sample, parts[name])
+    return estimates
 
 
 def standard_error(resamples: Floats, groups: int) -> float:

@@ -38,7 +38,8 @@ def compare(first: ScoredRun, other: ScoredRun, metric: str, split: str) -> Comp
 
 def _changed_rows(base: ScoredSplit, own: ScoredSplit) -> dict[str, Any]:
     """Counts the rows whose answers changed for better or worse, and lists those that changed most."""
-    if len(base.answers) != len(own.answers) or base.answers_are != own.answers_are:
+    first, second = ([each["expected"] for each in side.answers] for side in (base, own))
+    if first != second or base.answers_are != own.answers_are:
         return {"better": 0, "worse": 0, "compared": 0, "examples": []}
     changed = [
         (new["error"] - old["error"], old, new)

@@ -17,6 +17,8 @@ ONE_SEED = (
 )
 # A difference this small, relative to the scores, is rounding.
 _ROUNDING = 1e-5
+# Even if fewer groups all favour one side, chance does that more than once in twenty times.
+_FEWEST_GROUPS = 6
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def difference(
     if not math.isfinite(variance + value):
         return Difference(value, None, "unclear")
     reach = critical_value(_pooled_freedom(parts), level) * math.sqrt(variance) if variance else 0.0
-    is_clear = abs(value) > max(reach, _ROUNDING * abs(second))
+    is_clear = groups >= _FEWEST_GROUPS and abs(value) > max(reach, _ROUNDING * abs(second))
     verdict: Verdict = "better" if (value < 0) == lower_is_better else "worse"
     return Difference(value, (value - reach, value + reach), verdict if is_clear else "unclear")
 

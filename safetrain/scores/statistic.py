@@ -18,12 +18,13 @@ Scale = Literal["share", "percent", "positive", "correlation", "any"]
 class Statistic:
     """`rows` has the index of each entry's row. `compute` turns counts of shape (resamples, entries) into scores.
 
-    One without `rows` has a value and cannot be resampled.
+    One without `rows` has a value and cannot be resampled. Two on the same rows compare if they are `over` the same.
     """
 
     rows: Sequence[int]
     compute: Callable[[Floats], Floats]
     scale: Scale = "any"
+    over: str = ""
 
     @cached_property
     def value(self) -> float:
@@ -47,6 +48,11 @@ def ratio(rows: Sequence[int], tops: ArrayLike, bottoms: ArrayLike, scale: Scale
     top = np.asarray(tops, np.float64)
     bottom = np.asarray(bottoms, np.float64)
     return Statistic(rows, lambda counts: quotient(counts @ top, counts @ bottom), scale)
+
+
+def over_targets(rows: Sequence[int], sums: ArrayLike, targets: ArrayLike) -> Statistic:
+    """A mean over each row's tokens or other targets. It compares only with one that has as many of them."""
+    return replace(ratio(rows, sums, targets), over=f"{np.sum(targets):.0f} targets")
 
 
 def mean(rows: Sequence[int], values: ArrayLike, scale: Scale = "share") -> Statistic:

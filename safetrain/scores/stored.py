@@ -74,7 +74,7 @@ def paired_splits(first: ScoredRun, other: ScoredRun, metric: str, split: str) -
     if found is None:
         rows = ((first, own), (other, next(iter(other.splits.values()))))
         why = "; ".join(f"{run.name} has {each.rows:,} rows of {each.file}" for run, each in rows)
-        raise refusal("not-comparable", f"{other.name} was scored on other rows than {first.name}", again, why)
+        raise refusal("not-comparable", f"{first.name} and {other.name} were scored on different rows", again, why)
     shared = [name for name in own.estimates if name in found.estimates]
     if metric not in shared:
         lacking = other if metric in own.estimates else first
@@ -82,11 +82,11 @@ def paired_splits(first: ScoredRun, other: ScoredRun, metric: str, split: str) -
     if metric in own.per_token and own.tokenizer != found.tokenizer:
         usable = [name for name in shared if name not in own.per_token]
         fix = override("eval.metric", usable[0]) if usable else "compare models that share a tokenizer"
-        message = f"{metric} is a mean over tokens, and {first.name} and {other.name} have other tokenizers"
+        message = f"{metric} is a mean over tokens, and {first.name} and {other.name} have different tokenizers"
         raise refusal("not-comparable", message, fix)
     if own.estimates[metric].sample != found.estimates[metric].sample:
-        message = f"{metric} is over other rows in {other.name} than in {first.name}"
-        raise refusal("not-comparable", message, f"{again}, with the same settings under eval")
+        message = f"{metric} is over different prompts or tokens in {first.name} and {other.name}"
+        raise refusal("not-comparable", message, f"{again}, with the same settings")
     return own, found
 
 

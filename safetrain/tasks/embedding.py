@@ -77,7 +77,7 @@ class Embedding(SeveralSequences):
         columns = labelled_columns(data, source)
         names = [each.name for each in (LOSS, *(_CORRELATIONS if columns["data.label"] else RANKING))]
         metric = self.options.eval.metric
-        if metric not in names and not self.extra_metrics:
+        if metric not in names and self.objective in self.reported:
             raise usage_error(f"these rows have no metric {metric}", f"choose from {', '.join(names)}")
         return settings | columns
 

@@ -175,7 +175,7 @@ class Multilabel(Labelled):
 
     def _shares(self, train: Rows) -> NDArray[Any]:
         sizes = self.classes.sizes(train.split)
-        return np.array([sizes.get(name, 0) + 0.5 for name in self.classes.names]) / (len(train) + 1)
+        return np.array([(sizes.get(name, 0) + 0.5) / (len(train) + 1) for name in self.classes.names])
 
     def _names(self, scores: NDArray[Any]) -> list[str]:
         return [self.classes.names[at] for at in np.flatnonzero(scores > USUAL_THRESHOLD)]

@@ -25,6 +25,8 @@ class Best:
         settings = job.config.eval
         if (not settings.keep_best and settings.patience is None) or step == self.judged:
             return
+        if settings.metric not in metrics:
+            return
         self.judged = step
         # Ranks on unlike machines might round a score differently, and must not part ways over it.
         metrics = job.group.exchange(metrics)[0]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from safetrain.data.rows import Ints
+from safetrain.findings.text import describe_error
 from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.strategies.base import Strategy
 from safetrain.tasks.core.base import EVALUATION_SEED, Outputs, Scored
@@ -41,6 +42,10 @@ class GivenUpError(Exception):
     """All ranks raise it together."""
 
 
+class InferenceError(Exception):
+    """All ranks raise it together, after one of them has failed."""
+
+
 def rows_to_score(job: Job, split: str) -> Ints:
     """`eval.max_rows` samples records, so that a question keeps all of its windows."""
     places = job.splits[split].places
@@ -52,53 +57,81 @@ def rows_to_score(job: Job, split: str) -> Ints:
     return np.flatnonzero(np.isin(places, chosen))
 
 
-def infer(
-    job: Job, strategy: Strategy, split: str, indices: Ints, advance: Advance = None, give_up: GiveUp = None
-) -> tuple[Losses, Outputs]:
-    """The loss, and each row's output in the rows' order."""
-    starts = job.splits[split].member_starts
-    sums: Terms = defaultdict(lambda: np.zeros(len(starts) - 1))
-    weights: Terms = defaultdict(lambda: np.zeros(len(starts) - 1))
-    outputs: dict[int, Any] = {}
-    by_row: dict[str, RowTerms] = defaultdict(dict)
-    strategy.set_training(False)
-    stopping = False
-    for batch, scored in _scored(job, strategy, split, job.own_batches(split, indices, EVALUATION_SEED)):
-        job.group.activity.tick()
+@dataclass
+class _Part:
+    """What one rank has found. `problem` describes the error that stopped it."""
+
+    sums: Terms = field(default_factory=dict)
+    weights: Terms = field(default_factory=dict)
+    by_row: dict[str, RowTerms] = field(default_factory=dict)
+    outputs: dict[int, Any] = field(default_factory=dict)
+    has_given_up: bool = False
+    problem: str = ""
+
+    def add(self, batch: Batch, scored: Scored, starts: Ints) -> None:
+        """`starts` has the index of each source's first row."""
         source = starts.searchsorted(batch.indices.max(initial=0), side="right") - 1
+        indices = batch.indices.tolist()
         for name, term in scored.sums.items():
-            sums[name][source] += float(term)
-            weights[name][source] += batch.term_weights[name]
+            self.sums.setdefault(name, np.zeros(len(starts) - 1))[source] += float(term)
+            self.weights.setdefault(name, np.zeros(len(starts) - 1))[source] += batch.term_weights[name]
         for name, each in scored.row_sums.items():
             pairs = zip(each.tolist(), batch.row_weights[name].tolist(), strict=True)
-            by_row[name].update(zip(batch.indices.tolist(), pairs, strict=False))
-        outputs.update(zip(batch.indices.tolist(), scored.outputs, strict=False))
-        if advance:
-            advance(len(outputs) * job.group.world.size)
-        if give_up:
-            stopping = bool(strategy.all_reduce_max(give_up())[0] if job.in_lockstep else give_up())
-        if stopping:
-            break
+            self.by_row.setdefault(name, {}).update(zip(indices, pairs, strict=False))
+        self.outputs.update(zip(indices, scored.outputs, strict=False))
 
-    parts = job.group.gather((dict(sums), dict(weights), outputs, stopping, dict(by_row)))
-    if any(part[3] for part in parts):
+
+def infer(
+    job: Job,
+    strategy: Strategy,
+    split: str,
+    indices: Ints,
+    advance: Advance = None,
+    give_up: GiveUp = None,
+    may_fail: bool = False,
+) -> tuple[Losses, Outputs]:
+    """The loss, and each row's output in the rows' order.
+
+    With `may_fail`, an error on any rank becomes an InferenceError on all. Ranks in lockstep cannot do that.
+    """
+    starts = job.splits[split].member_starts
+    own = _Part()
+    strategy.set_training(False)
+    try:
+        for batch, scored in _scored(job, strategy, split, job.own_batches(split, indices, EVALUATION_SEED)):
+            job.group.activity.tick()
+            own.add(batch, scored, starts)
+            if advance:
+                advance(len(own.outputs) * job.group.world.size)
+            if give_up and (strategy.all_reduce_max(give_up())[0] if job.in_lockstep else give_up()):
+                own.has_given_up = True
+                break
+    except Exception as error:
+        if not may_fail or (job.in_lockstep and job.group.world.size > 1):
+            raise
+        own.problem = describe_error(error)
+
+    parts: list[_Part] = job.group.gather(own)
+    for problem in filter(None, (part.problem for part in parts)):
+        raise InferenceError(problem)
+    if any(part.has_given_up for part in parts):
         raise GivenUpError
-    whole, by_source = _losses([part[0] for part in parts], [part[1] for part in parts], len(starts) - 1)
-    by_row = {name: {index: pair for part in parts for index, pair in part[4].get(name, {}).items()} for name in by_row}
-    outputs = {index: output for part in parts for index, output in part[2].items()}
-    return Losses(whole, by_source, by_row), {index: outputs[index] for index in sorted(outputs)}
+    outputs = {index: output for part in parts for index, output in part.outputs.items()}
+    return _losses(parts, len(starts) - 1), {index: outputs[index] for index in sorted(outputs)}
 
 
-def _losses(sums: list[Terms], weights: list[Terms], sources: int) -> tuple[float, list[float]]:
-    """Takes each rank's sums and weights."""
+def _losses(parts: list[_Part], sources: int) -> Losses:
     whole = 0.0
     by_source = np.zeros(sources)
-    for name in sums[0]:
-        total = np.sum([own[name] for own in sums], axis=0)
-        weight = np.sum([own[name] for own in weights], axis=0)
+    for name in parts[0].sums:
+        total = np.sum([part.sums[name] for part in parts], axis=0)
+        weight = np.sum([part.weights[name] for part in parts], axis=0)
         whole += float(total.sum() / (weight.sum() or 1))
         by_source += total / np.where(weight, weight, 1)
-    return whole, by_source.tolist()
+    by_row: dict[str, RowTerms] = defaultdict(dict)
+    for name, rows in (term for part in parts for term in part.by_row.items()):
+        by_row[name] |= rows
+    return Losses(whole, by_source.tolist(), dict(by_row))
 
 
 def run_largest_batch(job: Job, strategy: Strategy, split: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from safetrain.checks.custom_collator import CustomCollator
+from safetrain.data.cache import cache_key
 from safetrain.data.rows import Ints, Rows
 from safetrain.scores.statistic import mean
 from safetrain.strategies.base import Strategy
@@ -59,10 +60,10 @@ def generates(job: Job) -> bool:
 
 
 def generates_in_each_validation(job: Job) -> bool:
-    """`eval.metric` may need that."""
+    """It does if the user has asked for that, or if `eval.metric` names a score of the answers."""
     settings = job.config.eval
-    without = {metric.name for metric in job.task.reported if metric not in (*TEXT_METRICS, *CALL_METRICS)}
-    return generates(job) and (settings.generate is True or settings.metric not in without)
+    needing_none = {metric.name for metric in job.task.reported if metric not in (*TEXT_METRICS, *CALL_METRICS)}
+    return generates(job) and (settings.generate is True or settings.metric not in needing_none)
 
 
 def most_answers(job: Job) -> int | None:
@@ -110,7 +111,12 @@ def _sample(parts: Sequence[Ints], most: int | None, random: np.random.Generator
 
 
 def generate(
-    job: Job, strategy: Strategy, prompts: Sequence[Prompts], advance: Advance = None, give_up: GiveUp = None
+    job: Job,
+    strategy: Strategy,
+    prompts: Sequence[Prompts],
+    advance: Advance = None,
+    give_up: GiveUp = None,
+    may_fail: bool = False,
 ) -> list[Generated]:
     """The prompts are batched by length and dealt to the ranks, as in `predict`. Every rank gets all answers."""
     assert not isinstance(job.collate, CustomCollator)
@@ -124,7 +130,12 @@ def generate(
         rows = each.rows
         collate = job.collate.for_task(each.task)
         answering = replace(job, task=each.task, splits={rows.split: rows}, collate=collate, fast=FastPaths())
-        for index, output in infer(answering, strategy, rows.split, each.chosen, advance_all, give_up)[1].items():
+        if job.in_lockstep:  # Such ranks cannot split a batch whose answers outgrow the memory.
+            prompt = rows.lengths("input_ids")[each.chosen].min()
+            share = prompt / (prompt + int(each.task.options.generate.max_new_tokens))
+            answering.token_budget = max(int(job.token_budget * share), 1)
+        outputs = infer(answering, strategy, rows.split, each.chosen, advance_all, give_up, may_fail)[1]
+        for index, output in outputs.items():
             question, reference = rows.record(index, [QUESTION, REFERENCE]).values()
             text = each.task.prediction(rows, {index: output})["prediction"]
             answers.append(Generated(int(each.origins[index]), question, reference, text, output.ended))
@@ -136,7 +147,9 @@ def answer_scores(answers: Sequence[Generated], pattern: str | None) -> Scores:
     texts = [each.text for each in answers]
     references = [each.reference for each in answers]
     ended = mean(rows, [each.ended for each in answers])
-    return {**text_scores(rows, texts, references, pattern), "ended": ended, **call_scores(rows, texts, references)}
+    scores = {**text_scores(rows, texts, references, pattern), "ended": ended, **call_scores(rows, texts, references)}
+    asked = cache_key([(each.question, each.reference) for each in answers])
+    return {name: replace(each, over=asked) for name, each in scores.items()}
 
 
 def commonest_answer(job: Job, split: str) -> str:

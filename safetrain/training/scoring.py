@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from safetrain.checks.waivers import waive
+from safetrain.config.metrics import Metric
 from safetrain.data.rows import Ints, Rows
 from safetrain.findings import Finding, SafetrainError
-from safetrain.scores.statistic import Floats, Statistic, constant, ratio
+from safetrain.findings.text import listed
+from safetrain.scores.statistic import Floats, Statistic, constant, over_targets
 from safetrain.strategies.base import Strategy
 from safetrain.tasks.core.base import Outputs, Scores, by_record
 from safetrain.training.evaluation import Advance, GiveUp, RowTerms, infer
@@ -24,7 +26,7 @@ from safetrain.training.generation import (
 )
 from safetrain.training.job import Job
 
-Judged = tuple[int, Any, Any]
+MetricInput = tuple[int, Any, Any]
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,20 @@ class Evaluation:
     # Of functions in `eval.metrics` that raised.
     failures: Sequence[Finding] = ()
     # What those functions were given: each record's row, prediction and reference.
-    judged: Sequence[Judged] = ()
+    metric_inputs: Sequence[MetricInput] = ()
 
 
 def evaluate(
     job: Job, strategy: Strategy, split: str, indices: Ints, advance: Advance = None, give_up: GiveUp = None
 ) -> Evaluation:
-    evaluation = without_answers(job, strategy, split, indices, advance, give_up)
+    evaluation = score_rows(job, strategy, split, indices, advance, give_up)
     if generates_in_each_validation(job):
         answers = generate(job, strategy, prompts_of(job, split, indices), None, give_up)
         evaluation = with_answers(job, evaluation, answers)
     return evaluation
 
 
-def without_answers(
+def score_rows(
     job: Job, strategy: Strategy, split: str, indices: Ints, advance: Advance = None, give_up: GiveUp = None
 ) -> Evaluation:
     """A mixture's scores are over all of its rows, and are followed by each source's, such as `reviews/loss`."""
@@ -96,7 +98,12 @@ def prefixed(prefix: str, scores: Scores) -> Scores:
 
 def tell_failures(job: Job, evaluation: Evaluation) -> None:
     """Once training has begun, a metric that raises costs only its own score."""
-    new = [each for each in evaluation.failures if each.message not in job.failed_metrics]
+    failures = list(evaluation.failures)
+    metric = job.config.eval.metric
+    if evaluation.split == "validation" and metric not in evaluation.metrics:
+        message = f"a validation has no score {metric}, so it cannot be the best one"
+        failures.append(Finding("metric-failed", "warning", message, f"choose from {listed(evaluation.metrics, 20)}"))
+    new = [each for each in failures if each.message not in job.failed_metrics]
     job.failed_metrics.update(each.message for each in new)
     job.tell([waive(replace(each, severity="warning"), job.config.checks) for each in new])
 
@@ -106,29 +113,32 @@ def _with_scores(evaluation: Evaluation, scores: Scores) -> Evaluation:
     return replace(evaluation, metrics=metrics, scores=evaluation.scores | scores)
 
 
-def extra_scores(job: Job, judged: Sequence[Judged]) -> tuple[Scores, list[Finding]]:
+def extra_scores(job: Job, metric_inputs: Sequence[MetricInput]) -> tuple[Scores, list[Finding]]:
     """Calls the functions of `eval.metrics`. A score with a name that is taken is prefixed with its function's."""
     scores: Scores = {}
     failures = []
     for metric in job.task.extra_metrics:
         try:
-            own = metric.statistics(*map(list, zip(*judged, strict=True)))
+            own = metric.statistics(*map(list, zip(*metric_inputs, strict=True)))
         except SafetrainError as error:
             failures += error.report.findings
             continue
         used = {*(each.name for each in job.task.reported), *scores, "step", "split"}
-        scores |= {f"{metric.metric.name}/{name}" if name in used else name: each for name, each in own.items()}
+        named = {f"{metric.metric.name}/{name}" if name in used else name: each for name, each in own.items()}
+        job.task.returned_metrics |= {name: Metric(name, metric.metric.lower_is_better) for name in named}
+        scores |= named
     return scores, failures
 
 
-def _with_extra(job: Job, evaluation: Evaluation, judged: Sequence[Judged]) -> Evaluation:
+def _with_extra(job: Job, evaluation: Evaluation, metric_inputs: Sequence[MetricInput]) -> Evaluation:
     """Only rank 0 calls the user's functions."""
-    if not job.task.extra_metrics or not judged:
+    if not job.task.extra_metrics or not metric_inputs:
         return evaluation
-    scores, failures = extra_scores(job, judged) if job.group.world.is_main else ({}, [])
-    values = job.group.gather({name: each.value for name, each in scores.items()})[0]
+    scores, failures = extra_scores(job, metric_inputs) if job.group.world.is_main else ({}, [])
+    values = {name: each.value for name, each in scores.items()}
+    values, job.task.returned_metrics = job.group.gather((values, job.task.returned_metrics))[0]
     scores = {name: scores.get(name, constant(value)) for name, value in values.items()}
-    return _with_scores(replace(evaluation, failures=failures, judged=judged), scores)
+    return _with_scores(replace(evaluation, failures=failures, metric_inputs=metric_inputs), scores)
 
 
 def _loss(value: float, terms: Mapping[str, RowTerms], indices: list[int]) -> Statistic:
@@ -136,7 +146,7 @@ def _loss(value: float, terms: Mapping[str, RowTerms], indices: list[int]) -> St
     if not terms or not all(index in term for term in terms.values() for index in indices):
         return constant(value)
     tables = (np.array([term[index] for index in indices]) for term in terms.values())
-    means = [ratio(indices, table[:, 0], table[:, 1]) for table in tables]
+    means = [over_targets(indices, table[:, 0], table[:, 1]) for table in tables]
     whole = sum(each.value for each in means)
     if not math.isfinite(whole):
         return constant(value)
@@ -144,4 +154,4 @@ def _loss(value: float, terms: Mapping[str, RowTerms], indices: list[int]) -> St
     def compute(counts: Floats) -> Floats:
         return np.asarray(value + (np.sum([each.compute(counts) for each in means], axis=0) - whole))
 
-    return Statistic(indices, compute, "positive")
+    return Statistic(indices, compute, "positive", over=" ".join(each.over for each in means))

@@ -10,7 +10,7 @@ from safetrain.tasks.preprocessing.causal_rows import REFERENCE
 from safetrain.training.evaluation import rows_to_score, run_largest_batch
 from safetrain.training.generation import generate, generates, generates_in_each_validation, prompts_of
 from safetrain.training.job import Job
-from safetrain.training.scoring import with_answers, without_answers
+from safetrain.training.scoring import score_rows, with_answers
 
 _LONGEST_ROWS = 2
 # A user's function may need several classes.
@@ -24,9 +24,9 @@ def rehearse_scoring(job: Job, strategy: Strategy, split: str) -> list[Finding]:
     indices = np.argsort(-job.lengths[split].sum(axis=1), kind="stable")[:_LONGEST_ROWS]
     if job.task.extra_metrics:
         indices = np.union1d(indices, np.linspace(0, len(job.splits[split]) - 1, _ROWS_FOR_OWN_METRICS, dtype=np.int64))
-    evaluation = without_answers(job, strategy, split, indices)
-    # Only a single process can go on after it has failed to generate.
-    must_work = job.config.eval.generate != "auto" or job.task.extra_metrics or job.group.world.size > 1
+    evaluation = score_rows(job, strategy, split, indices)
+    # Ranks in lockstep cannot go on after one of them has failed to generate.
+    must_work = job.config.eval.generate != "auto" or job.task.extra_metrics or job.in_lockstep
     if generates_in_each_validation(job) or (generates(job) and must_work):
         prompts = prompts_of(job, split, indices, _PROMPTS)
         for each in prompts:  # Each has a copy of the task.

@@ -70,7 +70,7 @@ def test_a_lower_loss_is_better(safetrain, runs):
 def test_other_rows_are_refused_and_the_printed_way_out_works(safetrain, runs):
     refused = safetrain("compare", "good", "other").expect(3)
 
-    assert "error[not-comparable]: other was scored on other rows than good" in refused.output
+    assert "error[not-comparable]: good and other were scored on different rows" in refused.output
     rows.write_jsonl(Path("same.jsonl"), rows.labelled(400, ("ham", "spam"), longest=2))
     scored = [
         safetrain("eval", f"model={run}/model", f"data={data}").expect(0).folder

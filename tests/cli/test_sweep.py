@@ -65,11 +65,23 @@ def test_a_mistyped_key_stops_a_sweep_before_its_first_trial(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["alone", "nproc", "torchrun"])
-def test_a_refused_trial_does_not_end_the_sweep(safetrain, job, bert, reviews, launcher):
-    program = {"alone": SAFETRAIN, "nproc": [*SAFETRAIN, "nproc=2"], "torchrun": torchrun()}[launcher]
+@pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
+def test_a_refused_trial_does_not_end_a_sweep_on_two_ranks(safetrain, job, bert, reviews, launcher):
+    program = [*SAFETRAIN, "nproc=2"] if launcher == "nproc" else torchrun()
 
-    status, output = finish([*program, *job, f"model={bert}", "train.lr=1e-2", "data.max_length=99,0,5,32"])
+    status, output = finish([*program, *job, f"model={bert}", "train.lr=1e-2", "data.max_length=99,0,5"])
+
+    assert status == 0, output
+    trials = json.loads(Path("sweep/sweep.json").read_text())["trials"]
+    assert [(each["trial"], each["status"]) for each in trials] == [(2, "finished"), (0, "refused"), (1, "invalid")]
+    alone = safetrain(f"model={bert}", f"data={reviews}", "train.lr=1e-2", "train.epochs=1", "data.max_length=5")
+    assert trials[0]["objective"] == pytest.approx(alone.report["metrics"]["validation"]["loss"], abs=1e-5)
+    assert len(Outcome(0, "", Path("sweep/2")).report["ranks"]) == 2
+
+
+@pytest.mark.slow
+def test_a_sweep_ranks_the_trials_that_finish_and_compares_them(safetrain, job, bert, reviews):
+    status, output = finish([*SAFETRAIN, *job, f"model={bert}", "train.lr=1e-2", "data.max_length=99,0,5,32"])
 
     results = json.loads(Path("sweep/sweep.json").read_text())
     by_number = {trial["trial"]: trial for trial in results["trials"]}
@@ -80,12 +92,13 @@ def test_a_refused_trial_does_not_end_the_sweep(safetrain, job, bert, reviews, l
             f"model={bert}", f"data={reviews}", "train.lr=1e-2", "train.epochs=1", f"data.max_length={length}"
         )
         assert by_number[number]["objective"] == pytest.approx(alone.report["metrics"]["validation"]["loss"], abs=1e-5)
-        assert len(Outcome(0, "", Path(f"sweep/{number}")).report["ranks"]) == (1 if launcher == "alone" else 2)
     first, second = results["trials"][:2]
     assert (first["objective"] < second["objective"], results["best"]) == (True, first["trial"])
     table = [line.split() for line in output[output.index("rank  trial") :].splitlines()]
     assert table[1] == ["1", str(first["trial"]), f"{first['objective']:.4f}", "finished", first["overrides"][-1]]
     assert table[3] == ["-", "0", "-", "refused", "[sequence-too-long]", "data.max_length=99"]
+    assert results["settings"][1]["difference"] == pytest.approx(second["objective"] - first["objective"])
+    assert results["summary"][-1] in output
 
 
 @pytest.mark.slow

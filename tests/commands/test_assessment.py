@@ -119,7 +119,7 @@ OWN_METRICS = """
 def spam(predictions, references):
     return {"spam_share": predictions.count("spam") / len(predictions), "accuracy": 7}
 def errors(predictions, references):
-    return sum(a != b for a, b in zip(predictions, references)) / len(references)
+    return {"wrong": sum(a != b for a, b in zip(predictions, references)) / len(references)}
 errors.lower_is_better = True
 def broken(predictions, references):
     return 1 / 0
@@ -137,12 +137,12 @@ def own_metrics(monkeypatch):
 def test_a_users_functions_are_scored_resampled_and_can_pick_the_best(safetrain, job, own_metrics):
     listed = "eval.metrics=[my_metrics.spam,my_metrics.errors,my_metrics.late]"
 
-    run = safetrain(*job, *LEARNS[:3], listed, "eval.metric=errors", "eval.keep_best=true").expect(0)
+    run = safetrain(*job, *LEARNS[:3], listed, "eval.metric=wrong", "eval.keep_best=true").expect(0)
 
     scores = run.report["metrics"]["validation"]
-    assert scores["errors"] == pytest.approx(1 - scores["accuracy"])
-    assert scores["errors"] == min(line["errors"] for line in run.lines("metrics.jsonl") if "split" in line)
-    assert (scores["spam/accuracy"], run.report["headline"]) == (7, "errors")
+    assert scores["wrong"] == pytest.approx(1 - scores["accuracy"])
+    assert scores["wrong"] == min(line["wrong"] for line in run.lines("metrics.jsonl") if "split" in line)
+    assert (scores["spam/accuracy"], run.report["headline"]) == (7, "wrong")
     assert run.report["baselines"]["validation"]["majority class"]["spam_share"] == 0
     low, high = run.report["intervals"]["validation"]["spam_share"]
     assert low < scores["spam_share"] < high

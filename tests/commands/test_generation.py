@@ -7,7 +7,7 @@ import pytest
 import sacrebleu
 import transformers as hf
 
-from tests.support import models, rows
+from tests.support import faults, models, rows
 from tests.support.jobs import exported
 
 QUICK = ["checks.dry_run=false", "checkpoint.keep=0"]
@@ -103,3 +103,34 @@ def test_predict_samples_by_its_seed_and_only_when_asked(safetrain, job):
 
     assert greedy == written("generate.top_k=1") != sampled
     assert sampled == written("generate.temperature=1.5") != written("generate.temperature=1.5", "train.seed=1")
+
+
+def test_each_source_of_a_mixture_answers_at_its_own_length(safetrain, llama):
+    longer = [row | {"completion": "a much longer answer"} for row in SUMS]
+    files = [rows.write_jsonl(Path(name), own) for name, own in (("short.jsonl", SUMS), ("long.jsonl", longer))]
+
+    run = safetrain(f"model={llama}", f"data=[{files[0]},{files[1]}]", "train.max_steps=1", *QUICK).expect(0)
+
+    assert "8 answers of up to 27 tokens" in run.output
+    assert {"chrf", "short/chrf", "long/chrf"} <= set(run.report["intervals"]["validation"])
+    assert {each["file"]: each["expected"] == longer[0]["completion"] for each in run.report["answers"]} == {
+        "short.jsonl": False,
+        "long.jsonl": True,
+    }
+
+
+def test_runs_that_answered_other_prompts_or_trained_other_tokens_are_not_compared(safetrain, job):
+    settings = (["eval.generate=5"], ["eval.generate=9", "data.train_on=all"])
+    runs = [safetrain(*job, "train.max_steps=1", "eval.before=false", *QUICK, *own).folder for own in settings]
+
+    for metric in ("chrf", "loss"):
+        assert "different prompts or tokens" in safetrain("compare", *runs, f"eval.metric={metric}").expect(3).output
+
+
+@pytest.mark.slow
+def test_answers_that_fail_on_one_rank_do_not_fail_a_run_that_did_not_ask_for_them(on_ranks, job):
+    run = on_ranks(*job, "train.max_steps=1", *QUICK, prepare=faults.break_generation).expect(0)
+
+    assert {"check": "generated answers", "reason": "ZeroDivisionError: division by zero"} in run.report[
+        "checks_not_run"
+    ]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import jobs, rows
+from tests.support.machines import REFERENCE
 
 OWN = "tests.support.custom_code"
 
@@ -23,6 +24,6 @@ def test_it_follows_the_cpu_in_bf16(safetrain, on_gpus, bert, llama, case, strat
 
     trained = on_gpus(*command, f"strategy={strategy}").expect(0)
 
-    expected = [step["loss"] for step in safetrain(*command, "device=cpu").steps]
+    expected = [step["loss"] for step in safetrain(*command, *REFERENCE).steps]
     assert [step["loss"] for step in trained.steps] == pytest.approx(expected, rel=0.05)
     assert "fast-path-off" not in trained.codes

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import faults, models, rows
 from tests.support.gpu_faults import share_the_first_gpu
+from tests.support.machines import REFERENCE
 
 SHARDED = ["fsdp", "zero1", "zero2", "zero3"]
 TOLERANCE = {"fp32": 1e-5, "bf16": 0.03, "fp16": 0.01}
@@ -48,7 +49,7 @@ def assert_follows(outcome, reference, tolerance):
 def test_each_strategy_and_precision_follows_the_cpu(safetrain, on_gpus, job, strategy, precision):
     outcome = on_gpus(*job, *strategy_settings(strategy), f"train.precision={precision}")
 
-    assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), TOLERANCE[precision])
+    assert_follows(outcome.expect(0), safetrain(*job, *REFERENCE), TOLERANCE[precision])
 
 
 @pytest.mark.parametrize("precision", list(TOLERANCE))
@@ -56,13 +57,13 @@ def test_each_strategy_and_precision_follows_the_cpu(safetrain, on_gpus, job, st
 def test_one_process_follows_the_cpu(safetrain, on_gpus, job, strategy, precision):
     outcome = on_gpus(*job, f"strategy={strategy}", f"train.precision={precision}", ranks=None)
 
-    assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), TOLERANCE[precision])
+    assert_follows(outcome.expect(0), safetrain(*job, *REFERENCE), TOLERANCE[precision])
 
 
 def test_two_ranks_share_one_gpu_over_gloo(safetrain, on_gpus, job):
     outcome = on_gpus(*job, "train.precision=fp32", prepare=share_the_first_gpu)
 
-    assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), TOLERANCE["fp32"])
+    assert_follows(outcome.expect(0), safetrain(*job, *REFERENCE), TOLERANCE["fp32"])
     assert [rank["device"] for rank in outcome.report["ranks"]] == ["cuda:0", "cuda:0"]
 
 
@@ -72,7 +73,7 @@ def test_two_ranks_share_one_gpu_over_gloo(safetrain, on_gpus, job):
 def test_offload_follows_the_cpu(safetrain, on_gpus, job, strategy, precision):
     outcome = on_gpus(*job, f"strategy={strategy}", "strategy.offload=true", f"train.precision={precision}")
 
-    assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), TOLERANCE[precision])
+    assert_follows(outcome.expect(0), safetrain(*job, *REFERENCE), TOLERANCE[precision])
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero2"])
@@ -82,7 +83,7 @@ def test_fp16_overflows_lose_no_step(safetrain, on_gpus, job, strategy):
 
     outcome = on_gpus(*job, f"strategy={strategy}", "train.precision=fp16")
 
-    assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), TOLERANCE["fp16"])
+    assert_follows(outcome.expect(0), safetrain(*job, *REFERENCE), TOLERANCE["fp16"])
     state = json.loads(next(outcome.folder.glob("checkpoints/*/state.json")).read_text())
     assert state["loss_scale"]["scale"] < 2**16
 
@@ -140,7 +141,7 @@ def test_out_of_memory_inside_the_all_reduce_redoes_the_step(safetrain, on_gpus,
     outcome = on_gpus(*command, prepare=faults.OutOfMemory((1,), 3)).expect(0)
 
     assert outcome.finding("out-of-memory")["severity"] == "note"
-    torch.testing.assert_close(outcome.weights, safetrain(*command, "device=cpu").weights, atol=1e-5, rtol=0)
+    torch.testing.assert_close(outcome.weights, safetrain(*command, *REFERENCE).weights, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -149,7 +150,7 @@ def test_qlora_follows_the_cpu(safetrain, on_gpus, job, strategy):
 
     outcome = on_gpus(*job, f"strategy={strategy}")
 
-    assert_follows(outcome.expect(0), safetrain(*job, "device=cpu"), 1e-4)
+    assert_follows(outcome.expect(0), safetrain(*job, *REFERENCE), 1e-4)
 
 
 def test_a_model_that_fits_no_single_gpu_is_spread_for_scoring(safetrain, on_gpus, reviews, gpu_count):

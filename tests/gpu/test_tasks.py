@@ -9,6 +9,7 @@ import transformers as hf
 
 from tests.support import gpu_faults, models
 from tests.support.jobs import JOBS
+from tests.support.machines import REFERENCE
 
 SHORT = ["train.batch_size=7", "train.max_steps=3", "train.lr=1e-2", "train.optimizer=sgd", "generate.max_new_tokens=4"]
 
@@ -37,7 +38,7 @@ def test_training_scoring_and_predicting_follow_the_cpu(safetrain, on_gpus, job_
 
     trained = on_gpus(*command, *exact, "train.micro_batch_tokens=60")
 
-    reference = safetrain(*command, "device=cpu")
+    reference = safetrain(*command, *REFERENCE)
     assert losses(trained) == pytest.approx(losses(reference), rel=tolerance, abs=tolerance)
     scores = [run.report["metrics"]["validation"] for run in (trained, reference)]
     assert scores[0] == pytest.approx(scores[1], rel=10 * tolerance)
@@ -71,7 +72,7 @@ def test_adapters_and_strategies_in_bf16_follow_the_cpu(safetrain, on_gpus, job_
 
     trained = on_gpus(*command)
 
-    assert losses(trained) == pytest.approx(losses(safetrain(*command, "device=cpu", "strategy=ddp")), rel=0.05)
+    assert losses(trained) == pytest.approx(losses(safetrain(*command, *REFERENCE, "strategy=ddp")), rel=0.05)
     assert trained.config["train"]["precision"] == "bf16"
     assert "fast-path-off" not in trained.codes
 
@@ -120,7 +121,7 @@ def test_a_frozen_backbone_stays_in_its_checkpoints_bf16(safetrain, on_gpus, tmp
 
     trained = on_gpus(*command)
 
-    assert losses(trained) == pytest.approx(losses(safetrain(*command, "device=cpu")), rel=0.05)
+    assert losses(trained) == pytest.approx(losses(safetrain(*command, *REFERENCE)), rel=0.05)
     assert {weight.dtype for weight in trained.weights.values()} == {torch.float32}
 
 
@@ -132,6 +133,6 @@ def test_the_best_weights_are_exported_and_a_checkpoint_is_trained_on(safetrain,
     trained = on_gpus(*command, *best).expect(0)
     further = [f"model={max((trained.folder / 'checkpoints').iterdir())}", *command[1:], *best]
 
-    runs = (trained, safetrain(*command, *best, "device=cpu", "strategy=ddp"))
+    runs = (trained, safetrain(*command, *best, *REFERENCE, "strategy=ddp"))
     torch.testing.assert_close(*(run.adapter_weights if "lora" in settings else run.weights for run in runs))
-    assert losses(on_gpus(*further)) == pytest.approx(losses(safetrain(*further, "device=cpu", "strategy=ddp")))
+    assert losses(on_gpus(*further)) == pytest.approx(losses(safetrain(*further, *REFERENCE, "strategy=ddp")))

@@ -15,7 +15,8 @@ def estimate(values, scale="share", groups=None):
 def test_an_accuracys_interval_is_wilsons(right):
     expected = binomtest(right, 200).proportion_ci(method="wilson")
 
-    assert estimate(np.arange(200) < right).interval == pytest.approx(tuple(expected), abs=0.005)
+    # 400 resamples leave each end uncertain by about 0.003.
+    assert estimate(np.arange(200) < right).interval == pytest.approx(tuple(expected), abs=0.007)
 
 
 def test_copies_of_a_row_do_not_narrow_its_groups_interval():
@@ -50,3 +51,7 @@ def test_an_interval_covers_the_truth_95_times_in_100(name):
 @pytest.mark.slow
 def test_equal_models_are_seldom_called_different_even_if_their_seeds_differ():
     assert intervals.called_different(rows=200, size=2, seeds=3, spread=0.3, repeats=150) <= 0.07
+
+
+def test_a_few_rows_that_all_agree_prove_nothing():
+    assert difference([estimate([1] * 5)], [estimate([0] * 5)], lower_is_better=False).verdict == "unclear"

@@ -64,6 +64,7 @@ def test_rouge_counts_words_of_any_script():
         (10 / 13, 1 / 4, 0)
     )
     assert (rouge_l("Привет, мир", "привет"), rouge_l("我爱你", "我你")) == pytest.approx((2 / 3, 4 / 5))
+    assert (rouge_l("किताब", "कुतुब"), rouge_l("किताब है", "किताब")) == pytest.approx((0, 2 / 3))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_rouge_counts_words_of_any_script():
         ("7 is 3 and 4", "so 7", r"\d+", False),
         ("####  7", "x #### 7", r"####\s*(\d+)", True),
         ("#### 7", "7", r"####\s*(\d+)", True),
-        ("no idea", "no idea", r"\d+", False),
+        ("no idea", "7", r"####\s*(\d+)", False),
     ],
 )
 def test_exact_match_compares_the_patterns_last_match(text, reference, pattern, expected):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+import transformers as hf
 from transformers.models.bert import modeling_bert
 
 from safetrain.cli import main
@@ -237,3 +238,8 @@ class SignalAfterStep:
             return result
 
         loop.run_step = run_step
+
+
+def break_generation(rank):
+    if rank == 1:
+        hf.LlamaForCausalLM.generate = lambda *_, **__: 1 / 0

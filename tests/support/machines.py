@@ -24,3 +24,5 @@ class Machine:
 CPU = Machine("cpu", "cpu")
 SIMULATED_GPUS = Machine("simulated", "cuda")
 REAL_GPUS = Machine("real", "cuda")
+# For the run that a GPU's is compared with. A dry run changes no result, and takes a third of a tiny run's time.
+REFERENCE = ("device=cpu", "checks.dry_run=false")

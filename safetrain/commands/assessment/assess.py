@@ -13,16 +13,16 @@ from safetrain.commands.assessment.records import groups_of, keys_of, records_of
 from safetrain.commands.reporting.progress import counting_rows
 from safetrain.commands.session import Session
 from safetrain.config.record import compared_settings
-from safetrain.findings.text import counted, describe_error, format_metrics
+from safetrain.findings.text import counted, format_metrics
 from safetrain.scores.bootstrap import Estimate, estimate
 from safetrain.scores.difference import difference
 from safetrain.scores.stored import FILE, ScoredRun, ScoredSplit
 from safetrain.strategies.base import Strategy
 from safetrain.tasks.core.base import BaseTask
-from safetrain.training.evaluation import rows_to_score
+from safetrain.training.evaluation import InferenceError, rows_to_score
 from safetrain.training.generation import Prompts, generate, generates, prompts_of
 from safetrain.training.job import Job
-from safetrain.training.scoring import Evaluation, tell_failures, with_answers, without_answers
+from safetrain.training.scoring import Evaluation, score_rows, tell_failures, with_answers
 
 _PER_TOKEN = ("loss", "perplexity", "accuracy", "token_accuracy")
 
@@ -58,7 +58,7 @@ class Assessment:
             return
         for split, trained in self.after.items():
             self.session.reporter.say(f"scoring the {split} split with the weights from {BEFORE}")
-            evaluation = without_answers(self.job, self.strategy, split, rows_to_score(self.job, split))
+            evaluation = score_rows(self.job, self.strategy, split, rows_to_score(self.job, split))
             self.before[split] = self._with_answers(evaluation, f" {BEFORE}") if trained.answers else evaluation
 
     def _with_answers(self, evaluation: Evaluation, when: str) -> Evaluation:
@@ -67,14 +67,14 @@ class Assessment:
         prompts = prompts_of(job, evaluation.split, np.array(list(evaluation.outputs), np.int64))
         reporter.say(f"generating{when}: {cost_of(prompts)}")
         terminal = reporter.terminal if job.group.world.is_main else None
+        # Answers that nobody has asked for must not fail a run.
+        may_fail = job.config.eval.generate == "auto"
         try:
             with counting_rows(terminal, sum(len(each.chosen) for each in prompts), "answer") as advance:
-                answers = generate(job, self.strategy, prompts, advance)
-        except Exception as error:
-            # Nobody has asked for the answers, so they must not fail a run. Other ranks would wait for this one.
-            if job.config.eval.generate != "auto" or job.group.world.size > 1:
-                raise
-            reporter.report.checks_not_run[f"generated answers{when}"] = describe_error(error)
+                answers = generate(job, self.strategy, prompts, advance, may_fail=may_fail)
+        except InferenceError as error:
+            reporter.report.checks_not_run[f"generated answers{when}"] = str(error)
+            reporter.say(f"no answers: {error}")
             return evaluation
         return with_answers(job, evaluation, answers)
 
@@ -84,6 +84,7 @@ class Assessment:
         if self.session.world.is_main and self.after:
             splits = {split: self._report_split(split) for split in self.after}
             config = self.job.config
+            self.session.reporter.report.lower_is_better = self.job.task.objective.lower_is_better
             scored = ScoredRun("", config.eval.metric, compared_settings(config), splits)
             self.session.folder.write_json(FILE, scored.to_dict(), indent=None)
         self.job.group.exchange("assessed")
@@ -100,13 +101,15 @@ class Assessment:
 
         pattern = job.config.eval.answer_pattern
         by_index = {index: record for record in records for index in record.indices}
-        answers = review.answered(job, evaluation, records)
-        generated = review.written(evaluation, answers)
+        answers = review.with_verdicts(job, evaluation, records)
+        generated = review.generated_texts(evaluation, answers)
         if split == next(iter(self.after)):
             report = self.session.reporter.report
             review.review(report, job, evaluation, answers)
             start = self.before.get(split)
-            before = review.written(start, review.answered(job, start, records)) if start and generated else []
+            before = (
+                review.generated_texts(start, review.with_verdicts(job, start, records)) if start and generated else []
+            )
             report.answers = review.side_by_side(by_index, generated, before, pattern)
         kind = "classes" if any(answer.wanted for _, answer in answers) else "scored"
         return ScoredSplit(
@@ -155,7 +158,8 @@ def cost_of(prompts: Sequence[Prompts]) -> str:
 
 
 def _is_lower_better(task: BaseTask, name: str) -> bool:
-    return task.metric(name.rpartition("/")[2]).lower_is_better
+    """A source's score has that source's name before it."""
+    return task.metric(name if name in task.returned_metrics else name.rpartition("/")[2]).lower_is_better
 
 
 def _headline(task: BaseTask, names: Sequence[str]) -> str:

@@ -28,22 +28,26 @@ Differences = Mapping[str, Mapping[str, Mapping[str, Any]]]
 
 def trivial_scores(job: Job, evaluation: Evaluation) -> dict[str, Scores]:
     """The rules learn from the training rows. Without those, they learn from the scored rows."""
-    known = "train" if "train" in job.splits else evaluation.split
+    learnt_from = "train" if "train" in job.splits else evaluation.split
     rows = job.splits[evaluation.split]
-    guess = commonest_answer(job, known) if evaluation.answers else job.task.trivial_prediction(job.splits[known])
+    guess = (
+        commonest_answer(job, learnt_from)
+        if evaluation.answers
+        else job.task.trivial_prediction(job.splits[learnt_from])
+    )
     rules: dict[str, Scores] = {}
     for prefix, is_own in sources_of(rows):
         outputs = {index: output for index, output in evaluation.outputs.items() if is_own(index)}
-        found = job.task.trivial_rules(rows, outputs, job.splits[known]) if outputs else {}
+        found = job.task.trivial_rules(rows, outputs, job.splits[learnt_from]) if outputs else {}
         answers = [replace(each, text=guess) for each in evaluation.answers if is_own(each.row)]
         if answers:
             found[_COMMONEST] = answer_scores(answers, job.config.eval.answer_pattern)
             del found[_COMMONEST]["ended"]
         for name, scores in found.items():
             rules[name] = rules.get(name, {}) | prefixed(prefix, scores)
-    if evaluation.judged and guess is not None:
-        judged = [(row, guess, reference) for row, _, reference in evaluation.judged]
-        rules[_COMMONEST if evaluation.answers else next(iter(rules))] |= extra_scores(job, judged)[0]
+    if evaluation.metric_inputs and guess is not None:
+        guessed = [(row, guess, reference) for row, _, reference in evaluation.metric_inputs]
+        rules[_COMMONEST if evaluation.answers else next(iter(rules))] |= extra_scores(job, guessed)[0]
     return rules
 
 
@@ -55,7 +59,7 @@ def has_meaningful_start(preflight: Preflight) -> bool:
 
 
 def restore_start(session: Session, job: Job, strategy: Strategy) -> str:
-    """Reads the weights that training has changed from their files again. Returns why not, if any rank cannot."""
+    """Reads the trained weights from their files again. Returns an empty text, or why a rank cannot."""
     weights = {}
     problem = ""
     try:

@@ -86,7 +86,11 @@ def groups_of(records: Sequence[Record]) -> dict[int, int]:
 
 
 def keys_of(records: Sequence[Record], group_of: Mapping[int, int]) -> list[str]:
-    """One key holds for the same rows in any file, and one for the same file with other input columns."""
+    """Two splits have the same rows if either key is equal.
+
+    The first covers the inputs, so the file's format does not matter. The second covers the rows' places in their
+    file, so the choice of input columns does not. Both cover the labels and the groups.
+    """
     shared = cache_key([(group_of[each.indices[0]], [each.cells.get(name) for name in _TARGETS]) for each in records])
     contents = [[each.cells.get(name) for name in _SHOWN] for each in records]
     places = [(each.rows.source.key, each.cells["file"], each.cells["row"]) for each in records]

@@ -30,7 +30,7 @@ _KEPT_CHARACTERS = 160
 Answered = Sequence[tuple[Record, Answer]]
 
 
-def answered(job: Job, evaluation: Evaluation, records: Sequence[Record]) -> Answered:
+def with_verdicts(job: Job, evaluation: Evaluation, records: Sequence[Record]) -> Answered:
     """Pairs each record with what the model made of it, where the task has such a thing."""
     rows = job.splits[evaluation.split]
     each = ((own, job.task.answers(rows, {at: evaluation.outputs[at] for at in own.indices})) for own in records)
@@ -89,7 +89,7 @@ def _shown(record: Record, answer: Answer, width: int) -> dict[str, Any]:
     return record.place | {name: abridged(text, width) for name, text in texts.items()}
 
 
-def written(evaluation: Evaluation, answers: Answered) -> list[Generated]:
+def generated_texts(evaluation: Evaluation, answers: Answered) -> list[Generated]:
     """Returns the texts that the model has generated, for a causal model or for one with a decoder."""
     if "ended" in evaluation.metrics and not evaluation.answers:
         return [

@@ -12,7 +12,7 @@ from safetrain.commands.preflight.stages import Preflight, training_strategy
 from safetrain.commands.reporting.progress import counting_rows
 from safetrain.commands.session import Session
 from safetrain.data.mixture import mixed
-from safetrain.data.rows import Ints, Mask, Rows
+from safetrain.data.rows import Ints, Mask
 from safetrain.distributed.heartbeat import TRAINING
 from safetrain.findings import usage_error
 from safetrain.findings.text import counted
@@ -52,7 +52,7 @@ def speed_up_last_layer(session: Session, preflight: Preflight) -> None:
 
 
 def assign_folds(job: Job, records: Mapping[str, Sequence[Record]]) -> dict[str, Ints]:
-    """Returns each encoded row's fold. Equal inputs share one, in whichever split, and each class is spread evenly."""
+    """Returns each encoded row's fold. A group has one in all splits, and each class is spread evenly."""
     count = job.config.audit.folds
     groups = {split: [record.group for record in own] for split, own in records.items()}
     # Training rows come first, so that their groups are dealt evenly by themselves.
@@ -73,15 +73,15 @@ def assign_folds(job: Job, records: Mapping[str, Sequence[Record]]) -> dict[str,
 
 
 def without_fold(job: Job, is_held_out: Mask) -> Job:
-    return replace(job, splits={"train": _selected(job.splits["train"], ~is_held_out)}, skipped=[])
-
-
-def _selected(rows: Rows, mask: Mask) -> Rows:
-    """A source of a mixture that would have no row left keeps them, since its weight needs some."""
+    """A source of a mixture whose rows are all held out has no part in that fold's training."""
+    rows = job.splits["train"]
     if not rows.members:
-        return rows.select(mask)
-    parts = zip(rows.members.items(), np.split(mask, rows.member_starts[1:-1]), strict=True)
-    return mixed({name: own.select(part if part.any() else ~part) for (name, own), part in parts})
+        return replace(job, splits={"train": rows.select(~is_held_out)}, skipped=[])
+    masks = np.split(~is_held_out, rows.member_starts[1:-1])
+    kept = {name: own.select(mask) for (name, own), mask in zip(rows.members.items(), masks, strict=True) if mask.any()}
+    weights = [weight for weight, mask in zip(job.config.data.weights or (), masks, strict=False) if mask.any()]
+    config = job.config.updated({"data.weights": weights or None})
+    return replace(job, config=config, splits={"train": mixed(kept)}, skipped=[])
 
 
 def predict_fold(

@@ -37,6 +37,7 @@ from safetrain.models.limits import Limits
 from safetrain.models.probing.probe import CannotProbeError, find_limits, stated_limits
 from safetrain.models.probing.prober import Prober
 from safetrain.models.special_tokens import settle_pad
+from safetrain.tasks.causal_lm import CausalLM
 from safetrain.tasks.core.base import BaseTask, Purpose
 
 
@@ -130,7 +131,7 @@ def prepare_rows(
             _require_rows(member.splits, [], checks, found)
             found += scan.findings(member.splits) if purpose != "predict" else []
         final = joined(members, [member.splits for member in members])[main]
-        task.begin(final, limits)
+        _begin(members, final, limits)
         found += task.check_rows(final) if purpose == "train" else []
     found += cache.findings
     return Prepared(
@@ -165,6 +166,14 @@ def _configure(
         if trained and not member.task.is_running_text(member.loaded.source):
             scored = {split: rows for split, rows in member.records.items() if split != "train"}
             found += [leak for split, rows in scored.items() for leak in leaks_between(split, rows, trained)]
+
+
+def _begin(members: Sequence[Member], rows: Rows, limits: Limits) -> None:
+    """Each source of a causal model has its own length of answers."""
+    members[0].task.begin(rows, limits)
+    for member in members[1:]:
+        if isinstance(member.task, CausalLM):
+            member.task.begin(member.splits[rows.split], limits)
 
 
 def _distinct(findings: Iterable[list[Finding]]) -> list[Finding]:

@@ -56,7 +56,10 @@ def _decide(session: Session, job: Job, facts: Facts, correctable: Collection[st
         has_same_export = record.get("dtype", "fp32") == job.config.export.dtype
         if is_as_long and has_same_export and record["patience"] == job.config.eval.patience:
             found += changed.of_finished_run(folder.path)
-            return Start(finished=record["report"] | {"lower_is_better": job.task.objective.lower_is_better})
+            # Only a call tells the direction of a score that a user's function returns in a dict.
+            objective = job.task.objective
+            direction = {"lower_is_better": objective.lower_is_better} if objective in job.task.known_metrics else {}
+            return Start(finished=record["report"] | direction)
     candidates = _named(asked) if by_path else checkpoints_in(folder.checkpoints)
     if not candidates:
         if asked == "must" or record is not None:

@@ -10,6 +10,7 @@ from safetrain.findings.commands import override
 from safetrain.findings.text import counted, listed, shown_url
 from safetrain.models.weights import LoadedModel
 from safetrain.strategies.hardware import Hardware
+from safetrain.tasks.causal_lm import CausalLM
 from safetrain.training.generation import generates, generates_in_each_validation, most_answers
 from safetrain.training.job import Job
 
@@ -90,7 +91,9 @@ def _answers(job: Job) -> str:
     most = most_answers(job)
     count = "one for every scored prompt" if most is None else f"at most {most:,}"
     when = "in each validation" if generates_in_each_validation(job) else "at the end"
-    return f"{count}, of up to {job.config.generate.max_new_tokens} tokens, {when}; eval.generate=false for none"
+    tasks = [task for task, _ in job.records["train"] if isinstance(task, CausalLM) and not task.why_no_answers]
+    longest = max(int(task.options.generate.max_new_tokens) for task in tasks)
+    return f"{count}, of up to {longest:,} tokens, {when}; eval.generate=false for none"
 
 
 def overview(job: Job, given: Config, lines: Mapping[str, str]) -> dict[str, str]:

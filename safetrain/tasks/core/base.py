@@ -119,6 +119,8 @@ class BaseTask(ABC):
         if purpose != "train" and "model_class" in spec.preprocessing_config:
             self.numbers.inputs = spec.preprocessing_config.get("extra_inputs", [])
         self.extra_metrics = extra_metrics(options.eval.metrics if self.labelled else (), self.name, self.reported)
+        # The scores that those functions have returned so far, each with its function's direction.
+        self.returned_metrics: dict[str, Metric] = {}
         # Whether a classifier's outputs hold the probability of every class.
         self.keeps_probabilities = False
         self.options = options
@@ -368,10 +370,8 @@ class BaseTask(ABC):
         return [*self.reported, *(each.metric for each in self.extra_metrics)]
 
     def metric(self, name: str) -> Metric:
-        """A score that a user's function returns in a dict is better in that function's direction."""
-        known = next((metric for metric in self.known_metrics if metric.name == name), None)
-        is_extra = self.extra_metrics and all(each.metric.lower_is_better for each in self.extra_metrics)
-        return known or Metric(name, bool(is_extra))
+        known = {metric.name: metric for metric in self.known_metrics} | self.returned_metrics
+        return known.get(name, Metric(name))
 
     @property
     def objective(self) -> Metric:

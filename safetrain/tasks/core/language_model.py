@@ -17,7 +17,7 @@ from safetrain.findings import SafetrainError, refusal
 from safetrain.findings.commands import override
 from safetrain.findings.text import listed
 from safetrain.models.hub import Tokenizer
-from safetrain.scores.statistic import Statistic, ratio
+from safetrain.scores.statistic import Statistic, over_targets, ratio
 from safetrain.tasks.core.base import EVALUATION_SEED, Answer, BaseTask, Scores
 from safetrain.tasks.core.losses import TokenScores
 
@@ -40,7 +40,7 @@ def token_hits(output: Any, labels: Tensor) -> list[tuple[int, int]]:
 
 def token_accuracy(hits: Mapping[int, tuple[int, int]]) -> Statistic:
     right, total = np.array(list(hits.values())).T
-    return ratio(list(hits), right, total)
+    return over_targets(list(hits), right, total)
 
 
 def token_frequencies(task: BaseTask, rows: Rows, indices: list[int], train: Rows, accuracy: str) -> dict[str, Scores]:

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from safetrain.config.metrics import Metric
@@ -61,19 +61,24 @@ def resampled(
 ) -> dict[str, Statistic]:
     """Calls a user's function now, and again for each resample. One that is too slow for that gets no interval."""
 
-    @cache  # All of its scores are resampled alike.
-    def of_sample(sample: tuple[int, ...]) -> dict[str, float]:
-        scores = function([predictions[at] for at in sample], [references[at] for at in sample])
-        return {str(name): float(value) for name, value in scores.items()}
+    # All of its scores are resampled alike, so each sample is scored once.
+    results: dict[int, dict[str, float]] = {}
+
+    def of_sample(sample: list[int]) -> dict[str, float]:
+        key = hash(tuple(sample))
+        if key not in results:
+            scores = function([predictions[at] for at in sample], [references[at] for at in sample])
+            results[key] = {str(name): float(value) for name, value in scores.items()}
+        return results[key]
 
     def one(name: str, sample: list[int]) -> float:
         try:
-            return of_sample(tuple(sample))[name]
+            return of_sample(sample)[name]
         except Exception:  # A resample may lack what the function needs, such as a second class.
             return math.nan
 
     started = time.monotonic()
-    whole = of_sample(tuple(range(len(rows))))
+    whole = of_sample(list(range(len(rows))))
     if (time.monotonic() - started) * RESAMPLES > _MOST_SECONDS:
         return {name: constant(value) for name, value in whole.items()}
     return {name: of_samples(rows, partial(one, name)) for name in whole}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,9 +17,9 @@ from safetrain.scores.statistic import Floats, Statistic, mean, of_sums
 
 TEXT_METRICS = tuple(map(Metric, ("exact_match", "rouge_1", "rouge_2", "rouge_l", "chrf", "ended")))
 CALL_METRICS = tuple(map(Metric, ("tool_call_json", "tool_call_name", "tool_call_arguments")))
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so each of their characters is a word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^ {_UNSPACED}]+")
 
 # A function's name, and its arguments.
 Call = tuple[str, Any]
@@ -50,7 +51,9 @@ def answer_in(text: str, pattern: str | None) -> str | None:
 def is_exact(text: str, reference: str, pattern: str | None) -> bool:
     """A reference that the pattern does not match is the bare answer."""
     wanted = answer_in(reference, pattern)
-    return answer_in(text, pattern) == (reference.strip() if wanted is None else wanted)
+    if wanted is None:
+        return reference.strip() in (answer_in(text, pattern), text.strip())
+    return answer_in(text, pattern) == wanted
 
 
 def bleu(rows: Sequence[int], texts: Sequence[str], references: Sequence[str], splitter: str) -> Statistic:
@@ -99,7 +102,8 @@ def _names(calls: list[Call]) -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
+    """They are made of letters, digits and marks, such as the vowel signs of Indic scripts."""
+    return _WORD.findall("".join(char if unicodedata.category(char)[0] in "LNM" else " " for char in text.lower()))
 
 
 def rouge_n(text: str, reference: str, n: int) -> float:
