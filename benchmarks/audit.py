@@ -41,23 +41,13 @@ def write_flipped(source: Path, path: Path, seed: int) -> set[int]:
     return set(flipped)
 
 
-def run_audit(data: Path, folder: Path, settings: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the labels, and the probabilities from the folds."""
-    predict_fold = audit.predict_fold
-    outputs = {}
-    labels = []
-
-    def recording(session, preflight, folds, fold):
-        found = predict_fold(session, preflight, folds, fold)
-        outputs.update(found["train"])
-        labels[:] = preflight.job.splits["train"].values("labels")
-        return found
-
-    with mock.patch.object(audit, "predict_fold", recording), redirect_stdout(sys.stderr):
-        status = main(["audit", "model=minilm", f"data={data}", f"output_dir={folder}", *settings])
-    if status:
-        sys.exit(status)
-    return np.array(labels), np.stack([outputs[index].probabilities for index in range(ROWS)])
+def run_audit(data: Path, folder: Path, settings: list[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Returns the labels, and the folds' probabilities before and after the bag of words is blended in."""
+    command = ["audit", "model=minilm", f"data={data}", f"output_dir={folder}", *settings]
+    with mock.patch.object(audit, "blended", wraps=audit.blended) as blended, redirect_stdout(sys.stderr):
+        assert main(command) == 0
+    tuned, words, labels = blended.call_args.args
+    return labels, {"fine-tuned": tuned, "blended": audit.blended(tuned, words, labels)[0]}
 
 
 if __name__ == "__main__":
@@ -74,9 +64,10 @@ if __name__ == "__main__":
         seconds = time.perf_counter() - started
         with (folder / "audit/suspects.csv").open(newline="", encoding="utf-8-sig") as stream:
             rankings = {"safetrain audit": [int(row["row"]) for row in csv.DictReader(stream)]}
-    for method in ("self_confidence", "normalized_margin", "confidence_weighted_entropy"):
-        rankings[f"cleanlab, {method}"] = np.argsort(get_label_quality_scores(labels, probabilities, method=method))
-    print(f"{seconds:.0f} s; the folds agree with {np.mean(probabilities.argmax(1) == labels):.1%} of the labels")
+    print(f"{seconds:.0f} s")
+    for name, own in probabilities.items():
+        for method in ("self_confidence", "normalized_margin", "confidence_weighted_entropy"):
+            rankings[f"cleanlab, {name}, {method}"] = np.argsort(get_label_quality_scores(labels, own, method=method))
     for name, ranking in rankings.items():
         found = len(flipped & set(ranking[:FLIPS]))
         print(f"| {name} | {found} of {FLIPS} | {found / FLIPS:.1%} |")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from safetrain.commands.assessment.records import Record, records_of
+from safetrain.commands.auditing.bag_of_words import MOST_CELLS, bag_of_words_probabilities, blended
 from safetrain.commands.auditing.duplicates import near_duplicates
 from safetrain.commands.auditing.folds import assign_folds, predict_fold, speed_up_last_layer, without_fold
 from safetrain.commands.preflight.stages import Preflight, claim_folder, dry_run, run_preflight
@@ -15,7 +16,7 @@ from safetrain.commands.session import Session
 from safetrain.data.rows import Ints
 from safetrain.findings import Example, Finding, usage_error
 from safetrain.findings.text import abridged, counted, format_duration, place_of, shorten
-from safetrain.tasks.classification import Classification
+from safetrain.tasks.classification import Classification, ClassOutput
 from safetrain.tasks.core.base import Answer, Outputs
 from safetrain.tasks.multilabel import Multilabel
 from safetrain.tasks.token_classification import TokenClassification
@@ -71,6 +72,8 @@ def audit(session: Session) -> None:
             outputs[split] |= own
     preflight.release_files()
     if session.world.is_main:
+        if isinstance(task, Classification) and task.head.reads_text:
+            _blend_in_words(session, job, records, folds, outputs)
         _report(session, list(_rows(job, task, records, outputs)), task.head.reads_text)
     session.group.exchange("audited")
 
@@ -82,6 +85,34 @@ def _cost(preflight: Preflight, folds: Ints) -> str:
     if preflight.seconds_a_token is None:
         return cost
     return f"{cost}: about {format_duration(preflight.seconds_a_token * job.training_tokens * count)} of training"
+
+
+def _blend_in_words(
+    session: Session,
+    job: Job,
+    records: Mapping[str, Sequence[Record]],
+    folds: Mapping[str, Ints],
+    outputs: Mapping[str, dict[int, Any]],
+) -> None:
+    """Changes the `outputs` of the rows that have a label. Each record of this task is one row."""
+    labels = {split: rows.values("labels") for split, rows in job.splits.items()}
+    places = [(split, index) for split, own in labels.items() for index in np.flatnonzero(own >= 0).tolist()]
+    classes = len(job.task.labels or ())
+    if len(places) * classes > MOST_CELLS:
+        return
+    true = np.array([labels[split][index] for split, index in places])
+    words = bag_of_words_probabilities(
+        [records[split][index].text for split, index in places],
+        true,
+        np.array([folds[split][index] for split, index in places]),
+        np.array([split == "train" for split, _ in places]),
+        classes,
+    )
+    tuned = np.stack([outputs[split][index].probabilities for split, index in places])
+    probabilities, share = blended(tuned, words, true)
+    for (split, index), own in zip(places, probabilities, strict=True):
+        outputs[split][index] = ClassOutput.of(own, keeps_all=True)
+    session.reporter.say(f"a bag-of-words classifier on the same folds has {share:.0%} of the weight in the scores")
 
 
 def _rows(

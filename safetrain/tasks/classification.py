@@ -25,10 +25,14 @@ from safetrain.tasks.preprocessing.class_checks import stray_labels, suspicious_
 from safetrain.tasks.preprocessing.classes import find_classes, set_classes
 
 
-class _Output(NamedTuple):
+class ClassOutput(NamedTuple):
     class_id: int
     probability: float
-    probabilities: NDArray[np.float32] | None
+    probabilities: NDArray[Any] | None
+
+    @classmethod
+    def of(cls, probabilities: NDArray[Any], keeps_all: bool) -> "ClassOutput":
+        return cls(int(probabilities.argmax()), float(probabilities.max()), probabilities if keeps_all else None)
 
 
 class Classification(Labelled):
@@ -100,7 +104,7 @@ class Classification(Labelled):
         sums, output = self.forward(model, batch)
         probabilities = output.logits.float().softmax(-1).cpu().numpy()
         keeps = self.keeps_probabilities or probabilities.shape[1] == 2
-        outputs = [_Output(int(each.argmax()), float(each.max()), each if keeps else None) for each in probabilities]
+        outputs = [ClassOutput.of(each, keeps) for each in probabilities]
         return Scored(sums, outputs, self.row_sums(output, batch))
 
     def true_and_predicted(self, rows: Rows, outputs: Outputs) -> tuple[list[int], Ints, Ints]:

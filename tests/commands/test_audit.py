@@ -1,10 +1,12 @@
 import csv
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from safetrain.commands import audit
 from safetrain.commands.auditing import folds
+from safetrain.commands.auditing.bag_of_words import bag_of_words_probabilities, blended
 from safetrain.commands.auditing.duplicates import near_duplicates
 from tests.support import jobs, rows
 
@@ -147,3 +149,17 @@ def test_a_new_last_layer_learns_faster_unless_the_rate_is_given(
     ).expect(0)
 
     assert rates == pytest.approx([rate] * 2)
+
+
+def test_the_bag_of_words_counts_only_as_far_as_it_predicts_unseen_rows():
+    rng = np.random.default_rng(0)
+    labels, parts = rng.integers(2, size=300), np.arange(300) % 5
+    tuned = np.eye(2)[np.where(rng.random(300) < 0.8, labels, 1 - labels)] * 0.6 + 0.2
+    telling, unique = ([f"w{each}" for each in own] for own in (labels, range(300)))
+
+    shares = [
+        blended(tuned, bag_of_words_probabilities(texts, labels, parts, parts >= 0, 2), labels)[1]
+        for texts in (telling, [f"{word} w{rng.integers(60)}x" for word in unique])
+    ]
+
+    assert (shares[0] > 0.5, shares[1]) == (True, 0)
