@@ -42,6 +42,8 @@ def assert_follows(outcome, reference, tolerance):
     assert norms[0] == pytest.approx(norms[1], rel=3 * tolerance)
     torch.testing.assert_close(outcome.weights, reference.weights, atol=tolerance, rtol=0)
     assert "fast-path-off" not in outcome.codes
+    start = [each.report["baselines"]["validation"]["before training"]["loss"] for each in (outcome, reference)]
+    assert start[0] == pytest.approx(start[1], abs=tolerance)
 
 
 @pytest.mark.parametrize("precision", list(TOLERANCE))

@@ -136,3 +136,22 @@ def test_the_best_weights_are_exported_and_a_checkpoint_is_trained_on(safetrain,
     runs = (trained, safetrain(*command, *best, *REFERENCE, "strategy=ddp"))
     torch.testing.assert_close(*(run.adapter_weights if "lora" in settings else run.weights for run in runs))
     assert losses(on_gpus(*further)) == pytest.approx(losses(safetrain(*further, *REFERENCE, "strategy=ddp")))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3"])
+def test_an_audit_follows_the_cpu(safetrain, on_gpus, job_of, strategy):
+    command = ["audit", *job_of("token_classification")[0], "audit.folds=2", "train.precision=fp32"]
+
+    runs = on_gpus(*command, f"strategy={strategy}").expect(0), safetrain(*command, *REFERENCE)
+
+    found, expected = ([each["score"] for each in run.report["suspects"]] for run in runs)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_sampled_answers_repeat(on_gpus, job_of):
+    command = ["predict", *job_of("causal_lm")[0][:2], "generate.max_new_tokens=4", "generate.temperature=2"]
+
+    first, second = (on_gpus(*command, ranks=None).expect(0).predictions for _ in range(2))
+
+    assert first == second
+    assert len({line["prediction"] for line in first}) > 10
