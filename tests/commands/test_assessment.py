@@ -9,6 +9,7 @@ import pytest
 from scipy.stats import binomtest, sem
 from sklearn import metrics
 
+from safetrain.commands.assessment import assess
 from tests.support import rows
 
 QUICK = ["checks.dry_run=false", "checkpoint.keep=0"]
@@ -165,3 +166,12 @@ def test_predict_gives_the_probability_of_every_tag(safetrain, speller):
 
     assert [max(word, key=word.get) for word in line["scores"]] == line["prediction"]
     assert [sum(word.values()) for word in line["scores"]] == pytest.approx([1] * 3)
+
+
+def test_a_failure_in_the_last_step_of_reporting_does_not_fail_the_run(safetrain, job, monkeypatch):
+    monkeypatch.setattr(assess, "estimate", lambda *_: 1 / 0)
+
+    run = safetrain(*job, "train.max_steps=1", *QUICK)
+
+    assert (run.status, run.report["status"], (run.model / "README.md").exists()) == (0, "finished", True)
+    assert "no intervals or baselines: ZeroDivisionError" in run.output

@@ -19,6 +19,7 @@ class Outcome:
     def expect(self, status):
         assert self.status == status, self.output
         assert status == 1 or "Traceback" not in self.output, self.output
+        assert "no intervals or baselines" not in self.output, self.output
         return self
 
     @property

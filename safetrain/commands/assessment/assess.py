@@ -13,7 +13,7 @@ from safetrain.commands.assessment.records import groups_of, keys_of, records_of
 from safetrain.commands.reporting.progress import counting_rows
 from safetrain.commands.session import Session
 from safetrain.config.record import compared_settings
-from safetrain.findings.text import counted, format_metrics
+from safetrain.findings.text import counted, describe_error, format_metrics
 from safetrain.scores.bootstrap import Estimate, estimate
 from safetrain.scores.difference import difference
 from safetrain.scores.stored import FILE, ScoredRun, ScoredSplit
@@ -80,14 +80,22 @@ class Assessment:
 
     def report(self) -> None:
         """Fills the report in, and writes scores.json."""
-        self.session.reporter.report.metrics |= {split: each.metrics for split, each in self.after.items()}
+        reporter = self.session.reporter
+        reporter.report.metrics |= {split: each.metrics for split, each in self.after.items()}
+        reporter.report.lower_is_better = self.job.task.objective.lower_is_better
         if self.session.world.is_main and self.after:
-            splits = {split: self._report_split(split) for split in self.after}
-            config = self.job.config
-            self.session.reporter.report.lower_is_better = self.job.task.objective.lower_is_better
-            scored = ScoredRun("", config.eval.metric, compared_settings(config), splits)
-            self.session.folder.write_json(FILE, scored.to_dict(), indent=None)
+            try:
+                self._write_scores()
+            except Exception as error:  # The model is trained and scored, and the same command would fail here again.
+                reporter.report.checks_not_run["intervals and baselines"] = describe_error(error)
+                reporter.say(f"no intervals or baselines: {describe_error(error)}")
         self.job.group.exchange("assessed")
+
+    def _write_scores(self) -> None:
+        config = self.job.config
+        splits = {split: self._report_split(split) for split in self.after}
+        scored = ScoredRun("", config.eval.metric, compared_settings(config), splits)
+        self.session.folder.write_json(FILE, scored.to_dict(), indent=None)
 
     def _report_split(self, split: str) -> ScoredSplit:
         job = self.job

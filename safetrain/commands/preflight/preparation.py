@@ -134,6 +134,7 @@ def prepare_rows(
         _begin(members, final, limits)
         found += task.check_rows(final) if purpose == "train" else []
     found += cache.findings
+    progress.end()
     return Prepared(
         settled_config(config, members),
         task,

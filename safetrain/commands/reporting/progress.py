@@ -35,6 +35,10 @@ class PreparationProgress:
         self._stage = stage
         self._most = most
 
+    def end(self) -> None:
+        """The cache goes on reporting the few rows that are encoded later, such as the prompts to answer."""
+        self._say = lambda line: None
+
     def advance(self, rows: int) -> None:
         now = time.monotonic()
         # The lines get rarer, so that an hour of tokenising does not fill the log.
