@@ -84,7 +84,7 @@ def test_exact_match_compares_the_patterns_last_match(text, reference, pattern, 
 
 
 def test_a_tool_call_needs_valid_json_then_the_name_then_the_arguments():
-    wanted = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": {"name": "x"}}}\n</tool_call>'
+    wanted = '{"name": "add", "arguments": {"a": 1, "b": {"name": "x"}}}'
     texts = [
         '[{"name": "add", "parameters": {"b": {"name": "x"}, "a": 1}}]',
         '{"name": "add", "arguments": {"a": 2}}',
@@ -96,6 +96,22 @@ def test_a_tool_call_needs_valid_json_then_the_name_then_the_arguments():
     scores = call_scores(range(5), texts, [wanted] * 4 + ["thanks"])
 
     assert [each.value for each in scores.values()] == [3 / 4, 2 / 4, 1 / 4]
+
+
+def test_a_call_must_stand_alone_in_the_tags_that_the_reference_has():
+    call = '{"name": "add", "arguments": {}}'
+    wanted = f"<tool_call>\n{call}\n</tool_call>"
+    texts = [
+        f"Sure. {wanted}",
+        f"<tool_call>{call}",
+        call,
+        f"<tool_call>{call}}}</tool_call>",
+        f"{wanted}<tool_call>{{",
+    ]
+
+    valid = [call_scores([0], [text], [wanted])["tool_call_json"].value for text in texts]
+
+    assert valid == [1, 1, 0, 0, 0]
 
 
 def test_the_threshold_gives_the_best_f1_of_all():

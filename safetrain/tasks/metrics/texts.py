@@ -85,7 +85,7 @@ def calls_in(text: str) -> list[Call]:
 
 def call_scores(rows: Sequence[int], texts: Sequence[str], references: Sequence[str]) -> dict[str, Statistic]:
     """They are over the answers whose reference holds a call, and there are none if no reference does."""
-    entries = zip(rows, map(calls_in, texts), map(calls_in, references), strict=True)
+    entries = zip(rows, map(_calls_like, texts, references), map(calls_in, references), strict=True)
     asked = [(row, given, wanted) for row, given, wanted in entries if wanted]
     if not asked:
         return {}
@@ -95,6 +95,20 @@ def call_scores(rows: Sequence[int], texts: Sequence[str], references: Sequence[
         "tool_call_name": mean(own, [_names(given) == _names(wanted) for _, given, wanted in asked]),
         "tool_call_arguments": mean(own, [given == wanted for _, given, wanted in asked]),
     }
+
+
+def _calls_like(text: str, reference: str) -> list[Call]:
+    """Where the reference has its calls between tags, a server reads only those, and each must be one JSON value."""
+    tag = re.search(r"<(\w+)>\s*\{.*</\1>", reference, re.DOTALL)
+    if tag is None:
+        return calls_in(text)
+    parts = re.findall(rf"<{tag[1]}>(.*?)(?:</{tag[1]}>|$)", text, re.DOTALL)
+    try:
+        for part in parts:
+            json.loads(part)
+    except (ValueError, RecursionError):
+        return []
+    return calls_in("".join(parts))
 
 
 def _names(calls: list[Call]) -> list[str]:
