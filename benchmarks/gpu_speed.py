@@ -17,7 +17,7 @@ import torch
 import transformers as hf
 
 from benchmarks import sides
-from benchmarks.speed import measure, typical
+from benchmarks.overheads import measure, typical
 from safetrain.planning.machine import CUDA_CONTEXT_BYTES, FRAGMENTATION
 
 # The sizes of roberta-base and of Qwen2.5-0.5B. Both fit a card of 24 GB under the Trainer too.

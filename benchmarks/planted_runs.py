@@ -1,5 +1,6 @@
 """Faults of whole runs: of replicas and ranks, and those that come late. Each gives what Trainer and the command did.
 
+Both sides get the same fault, and the same settings where both have them.
 A result is the outcome, whether it came in time, whether its cause was named or prevented, and None for the row.
 """
 
@@ -22,13 +23,13 @@ import transformers as hf
 
 import safetrain
 from benchmarks.planted import Planted, classifier, trainer_of, writer
-from safetrain.tasks.classification import Classification
 from tests.support import faults, models, replicas, rows
 from tests.support.programs import free_port
 from tests.support.ranks import run_ranks
 from tests.support.reference import padded
 
 RUNS = {}
+STALL_SECONDS = 4
 PREVENTED = ("prevented", True, True, None)
 
 
@@ -121,22 +122,30 @@ def packed_rows_that_attend_to_each_other(folder):
     expected = parts["model"](**padded(data)).loss.item()
     with redirect_stdout(StringIO()):
         theirs = trainer(folder, parts | {"train_dataset": data}).train().training_loss
-    command(
+    ours = command(
         *job(folder),
         f"model={model}",
         f"data={rows.write_jsonl(Path(folder, 'a.jsonl'), data)}",
         "data.validation_fraction=0",
+        "collator._target_=transformers.DataCollatorWithFlattening",
+        "collator.return_position_ids=false",
     )
-    return agrees(theirs, expected), agrees(first_loss(folder), expected)
+    if ours.status == "finished":
+        return agrees(theirs, expected), agrees(first_loss(folder), expected)
+    error = next(each for each in ours.findings if each.severity == "error")
+    names_cause = bool(re.search("attend|position_ids", f"{error.message} {error.why}"))
+    return agrees(theirs, expected), (f"error[{error.code}]", True, names_cause, None)
+
+
+def crashing_metric(*_):
+    return 1 / 0
 
 
 @run
 def metric_code_that_crashes(folder):
-    parts = classifier(eval_dataset=rows.tokenised(8, 1), compute_metrics=lambda _: 1 / 0)
-    with mock.patch.object(Classification, "score_split", lambda *_: 1 / 0):
-        return attempt(trainer(folder, parts, eval_strategy="epoch"), "ZeroDivision"), says(
-            command(*job(folder)), "dry-run-failed"
-        )
+    parts = classifier(eval_dataset=rows.tokenised(8, 1), compute_metrics=crashing_metric)
+    theirs = attempt(trainer(folder, parts, eval_strategy="epoch"), "ZeroDivision")
+    return theirs, says(command(*job(folder), f"eval.metrics=[{__name__}.crashing_metric]"), "metric-failed")
 
 
 @run
@@ -222,7 +231,8 @@ class TheirRank:
         os.environ["MASTER_PORT"] = str(self.port)
         signal.alarm(20)
         config = models.bert_config(is_decoder=True, add_cross_attention=True) if self.fault == "unused" else None
-        args = {"ddp_find_unused_parameters": False, "learning_rate": 1e-3 * (1 + rank * (self.fault == "differ"))}
+        args = {"ddp_timeout": STALL_SECONDS, "gradient_checkpointing": self.fault == "unused"}
+        args["seed"] = 7 if rank == 1 and self.fault == "differ" else 0
         each = trainer(self.folder, classifier(config=config), **args)
         if rank == 1 and self.fault in ("raise", "stall"):
             strike = (faults.RaiseInForward if self.fault == "raise" else faults.SleepInForward)((), 0, None).strike
@@ -236,13 +246,15 @@ def on_two_ranks(fault, code, prepare, folder):
     run_ranks([], 2, TheirRank(folder, fault, free_port()))
     results = [tuple(json.loads(path.read_text())) for path in Path(folder).glob("rank?")]
     config = models.bert_config(is_decoder=True, add_cross_attention=True) if fault == "unused" else None
-    run_ranks([*job(folder, config), "checks.stall_seconds=4"], 2, prepare(Path(folder, "stamp")))
+    settings = [f"checks.stall_seconds={STALL_SECONDS}", f"train.gradient_checkpointing={fault == 'unused'}"]
+    run_ranks([*job(folder, config), *settings], 2, prepare(Path(folder, "stamp")))
     ours = safetrain.Report.from_dict(json.loads(Path(folder, "ours", "report.json").read_text()))
-    outcome, _, cause, _ = (
-        max(results, key=lambda each: each[2]) if len(results) == 2 else ("hangs", False, False, None)
-    )
-    # A rank's failure cannot be foreseen, so ending the job with its message is in time.
-    return (outcome, cause and fault == "raise", cause, None), says(ours, code)
+    # A launcher ends the job when any rank has crashed.
+    outcome, _, cause, _ = max(results, key=lambda each: each[2], default=("hangs", False, False, None))
+    if fault == "unused" and outcome == "trains to the end":
+        return PREVENTED, says(ours, code)
+    # A rank's failure cannot be foreseen, so ending the job is in time.
+    return (outcome, fault in ("raise", "stall") and outcome.startswith("crashes"), cause, None), says(ours, code)
 
 
 RUNS["parameters_that_ddp_waits_for"] = partial(on_two_ranks, "unused", "unused-parameters", lambda _: None)

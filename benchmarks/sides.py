@@ -1,4 +1,4 @@
-"""What each side of the speed benchmark does, in a process of its own. Each leaves its figures in a JSON file."""
+"""What each side of `overheads` and `gpu_speed` does, in a process of its own that leaves its figures in a file."""
 
 import ctypes
 import json
@@ -30,13 +30,12 @@ _MMAP_THRESHOLD = -3  # mallopt's number for it.
 
 @dataclass
 class Work:
-    """`batches` are a run's steps, of which the first is not timed. `options` are the Trainer's, `settings` ours."""
+    """`batches` are a run's steps, of which the first is not timed. `settings` are safetrain's."""
 
     model: str
     task: str
     batches: list
     device: str
-    options: dict = field(default_factory=dict)
     settings: list = field(default_factory=list)
     has_tokenizer: bool = True
 
@@ -145,17 +144,16 @@ def _usual(folder, device="cpu"):
 
 
 def trainer(work, folder):
-    options = dict(work.options)
     ends = []
 
     class Clock(hf.TrainerCallback):
         def on_step_end(self, *_, **__):
             ends.append(work.now())
 
-    collator = hf.DataCollatorWithFlattening() if options.pop("flatten", False) else work.collator()
-    parts = int(os.environ.get("WORLD_SIZE", 1)) * options.get("gradient_accumulation_steps", 1)
+    collator = work.collator()
+    parts = int(os.environ.get("WORLD_SIZE", 1))
     settings = {"per_device_train_batch_size": len(work.batches[0]) // parts, "train_sampling_strategy": "sequential"}
-    settings |= {"use_cpu": work.device == "cpu", "bf16": work.device == "cuda", "disable_tqdm": True, **options}
+    settings |= {"use_cpu": work.device == "cpu", "bf16": work.device == "cuda", "disable_tqdm": True}
     args = hf.TrainingArguments(folder, num_train_epochs=1, save_strategy="no", report_to=[], **settings)
     model = work.build()
     rows = datasets.Dataset.from_list([row for batch in work.batches for row in batch])

@@ -1,275 +1,106 @@
-"""safetrain against transformers.Trainer on the same batches, as ratios within one run.
+"""Whole runs against Trainer and TRL at their fastest settings, from the command to the export.
 
-python -m benchmarks.speed DATA_FOLDER [--device cuda] [--repeats 3] [--only classification ...]
+python -m benchmarks.speed DATA_FOLDER [--device cuda] [--seeds 3] [--only classification ...]
+
+The sides take turns. A figure is the median ratio over the seeds, with its range.
 """
 
 import argparse
-import csv
-import json
-import multiprocessing
-import os
-import random
-import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-import transformers as hf
-from transformers.trainer_pt_utils import get_length_grouped_indices
+from benchmarks.whole_runs.commands import Commands
+from benchmarks.whole_runs.workloads import WORKLOADS
+from safetrain.scores.difference import difference
 
-from benchmarks import sides
-from safetrain.cli.launch import rank_environment
-from tests.support.programs import free_port
-
-ROBERTA = "distilbert/distilroberta-base"
-GPT = "distilbert/distilgpt2"
-TINY = "google/bert_uncased_L-2_H-128_A-2"
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["benchmarks.sides", "safetrain.commands.execute", "transformers.trainer"])
-TRAINER_SCRIPT = """
-import sys, datasets, transformers as hf
-name, path, folder, device = sys.argv[1:]
-tokenizer = hf.AutoTokenizer.from_pretrained(name)
-rows = datasets.load_dataset("csv", data_files=path, split="train", cache_dir=folder).class_encode_column("category")
-rows = rows.rename_column("category", "label").map(lambda some: tokenizer(some["text"]), batched=True)
-model = hf.AutoModelForSequenceClassification.from_pretrained(name, num_labels=77)
-class Say(hf.TrainerCallback):
-    def on_step_end(self, *_, **__): print("step 1/", flush=True)
-args = hf.TrainingArguments(folder, per_device_train_batch_size=32, report_to=[], use_cpu=device == "cpu")
-hf.Trainer(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=[Say]).train()
-"""
-
-
-def measure(side, work, ranks=1):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        port = {"MASTER_PORT": str(free_port())}
-        places = (
-            [rank_environment(rank, ranks, folder / "store") | port for rank in range(ranks)] if ranks > 1 else [{}]
-        )
-        places = [{key: value for key, value in each.items() if "LAUNCHER_PID" not in key} for each in places]
-        # An import may start CUDA, which does not survive a fork.
-        context = multiprocessing.get_context("spawn") if getattr(work, "device", None) == "cuda" else CONTEXT
-        processes = [context.Process(target=sides.run, args=(side, work, folder, each)) for each in places]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-        if not (folder / "figures.json").exists():
-            sys.exit((folder / "log").read_text())
-        return json.loads((folder / "figures.json").read_text())
+# What the project aims at.
+TARGETS = {
+    "classification": "1.6x",
+    "masked": "2.2x",
+    "completion": "1.5x",
+    "chat": "1.5x, at 0.7x the memory",
+    "two_ranks": "1.5x",
+    "start_up": "at most 1.1x as long",
+}
+COLUMNS = (
+    "Workload",
+    "Target",
+    "The peer's fastest setting",
+    "Whole run",
+    "Seconds, ours and the peer's",
+    "A steady step",
+    "Peak memory",
+    "Score, ours and the peer's",
+    "Difference, with its 95% interval",
+)
+# Each of the peer's settings is timed on one in so many steps of the epoch.
+SAMPLED_STEPS = 7
+START_UP_REPEATS = 5
 
 
-def ratio(above, below, key="cost"):
-    """The median over repeats, and their range."""
-    each = [first[key] / second[key] for first, second in zip(above, below, strict=True)]
+def ratio(above, below):
+    each = [first / second for first, second in zip(above, below, strict=True)]
     return f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})"
 
 
-def say(what, target, result):
-    print(f"| {what} | {target} | {result} |", flush=True)
+def fastest_setting(commands):
+    costs = {name: commands.seconds_a_token(name, SAMPLED_STEPS) for name in commands.work.peer_settings}
+    print({name: f"{1000 * cost:.3f} ms a token" for name, cost in costs.items()}, file=sys.stderr)
+    return min(costs, key=costs.get)
 
 
-def banking(data):
-    with (data / "banking77" / "train.csv").open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def encoded(name, data):
-    """The model, the task, the rows, the rows of a step, and the steps to time."""
-    tokenizer = hf.AutoTokenizer.from_pretrained(GPT if name == "completion" else ROBERTA)
-    rng = random.Random(0)
-    if name == "completion":
-        pairs = map(json.loads, (data / "gsm8k" / "train.jsonl").read_text("utf-8").splitlines())
-        pairs = [
-            tokenizer([pair["question"] + "\n", pair["answer"] + tokenizer.eos_token])["input_ids"] for pair in pairs
-        ]
-        return GPT, "causal_lm", [{"input_ids": q + a, "labels": [-100] * len(q) + a} for q, a in pairs], 8, 2
-    if name == "masked":
-        lines = [line for line in (data / "wikitext2" / "valid.txt").read_text("utf-8").splitlines() if line.strip()]
-        rows = []
-        for ids in tokenizer(lines, truncation=True, max_length=256)["input_ids"]:
-            hide = [0 < at < len(ids) - 1 and rng.random() < 0.15 for at in range(len(ids))]
-            masked = np.where(hide, tokenizer.mask_token_id, ids).tolist()
-            rows.append({"input_ids": masked, "labels": np.where(hide, ids, -100).tolist()})
-        return ROBERTA, "masked_lm", rows, 16, 2
-    table = banking(data)
-    classes = sorted({row["category"] for row in table})
-    ids = tokenizer([row["text"] for row in table])["input_ids"]
-    rows = [{"input_ids": each, "labels": classes.index(row["category"])} for each, row in zip(ids, table, strict=True)]
-    return ROBERTA, "classification", rows, 32, 5
-
-
-def lengths(batch):
-    return [len(row["input_ids"]) for row in batch]
-
-
-def typical(rows, order, size, steps):
-    """Evenly spaced batches of an epoch when it is sorted by their width, after the narrowest for a warm-up."""
-    epoch = sorted(
-        ([rows[at] for at in order[start : start + size]] for start in range(0, len(order) - size, size)),
-        key=lambda batch: (max(lengths(batch)), sum(lengths(batch))),
+def whole_runs(commands, seeds):
+    setting = fastest_setting(commands)
+    timings = {"ours": [], "peer": []}
+    scores = {"ours": [], "peer": []}
+    for seed in range(seeds):
+        for side, processes in {"ours": commands.ours(seed), "peer": commands.peer(seed, setting)}.items():
+            timings[side].append(commands.time_whole(processes))
+            scores[side].append(commands.score_export())
+            print(side, timings[side][-1], scores[side][-1].value, file=sys.stderr)
+    whole, step, peak = (
+        {side: [getattr(each, name) for each in own] for side, own in timings.items()}
+        for name in ("whole", "step", "peak")
     )
-    return [epoch[0], *(epoch[int((nth + 0.5) * len(epoch) / steps)] for nth in range(steps))]
-
-
-def unpadded(batch):
-    """As many rows and tokens, in rows of one length."""
-    length = sum(lengths(batch)) // len(batch)
-    flat = {key: [value for row in batch for value in row[key]] for key in batch[0] if isinstance(batch[0][key], list)}
+    metric = commands.work.metric
+    gap = difference(scores["ours"], scores["peer"], lower_is_better=metric == "loss")
+    means = " and ".join(f"{fmean(each.value for each in own):.3f}" for own in scores.values())
     return [
-        row | {key: each[nth * length : (nth + 1) * length] for key, each in flat.items()}
-        for nth, row in enumerate(batch)
+        setting,
+        ratio(whole["peer"], whole["ours"]),
+        " and ".join(f"{median(own):.0f}" for own in whole.values()),
+        ratio(step["peer"], step["ours"]),
+        ratio(peak["ours"], peak["peer"]) if commands.device == "cpu" else "",
+        f"{metric} {means}",
+        f"{gap.value:+.3f} ({gap.interval[0]:+.3f} to {gap.interval[1]:+.3f})",
     ]
 
 
-def workload(name, args):
-    model, task, rows, size, steps = encoded(name, args.data)
-    hf.set_seed(0)
-    steps *= 10 if args.device == "cuda" else 1
-    work = sides.Work(model, task, typical(rows, np.random.permutation(len(rows)), size, steps), args.device)
-    return work, replace(work, batches=typical(rows, get_length_grouped_indices(lengths(rows), size), size, steps))
+def start_up(commands):
+    """The first turn warms the caches."""
+    sides = (commands.ours(0), commands.peer(0, "its defaults"))
+    turns = [[commands.time_to_step_1(each) for each in sides] for _ in range(1 + START_UP_REPEATS)]
+    ours, peer = zip(*turns[1:], strict=True)
+    return ["its defaults", f"{ratio(ours, peer)} as long", f"{median(ours):.1f} and {median(peer):.1f}", *[""] * 4]
 
 
-def steps_of(name, target, args):
-    work, grouped = workload(name, args)
-    rebalance = {"train_sampling_strategy": "batch_rebalance", "gradient_accumulation_steps": 4}
-    options = {"group_by_length": grouped, "batch_rebalance": replace(work, options=rebalance)}
-    options |= {"flattening": replace(work, options={"flatten": True})} if name == "completion" else {}
-    runs = {"ours": (sides.ours, work), "default": (sides.trainer, work)} | {
-        key: (sides.trainer, each) for key, each in options.items()
-    }
-    runs["floor"] = (sides.bare, replace(work, batches=[unpadded(batch) for batch in work.batches]))
-    results = {key: [] for key in runs}
-    for _ in range(args.repeats):
-        for key, run in runs.items():
-            results[key].append(measure(*run))
-    ours = results["ours"]
-    real = sum(sum(lengths(b)) for b in work.batches[1:]) / sum(max(lengths(b)) * len(b) for b in work.batches[1:])
-    seconds = f"; {median(each['step'] for each in ours):.2f} s a step"
-    say(
-        f"{name} ({real:.0%} real tokens): against Trainer's defaults",
-        target,
-        ratio(results["default"], ours) + seconds,
-    )
-    for key in options:
-        say(f"{name}: against `{key}`", "over 1x", ratio(results[key], ours))
-    say(f"{name}: speed as a share of the no-padding floor", "", ratio(results["floor"], ours))
-    if name != "classification":
-        say(f"{name}: peak memory against Trainer", "at most 0.7x", ratio(ours, results["default"], "peak"))
+def say(cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
 
-
-def two_ranks(args):
-    work = workload("classification", args)[0]
-    pairs = [[measure(side, work, ranks=2) for side in (sides.trainer, sides.ours)] for _ in range(args.repeats)]
-    say("Two DDP ranks against Trainer on two, classification", "2.0x", ratio(*zip(*pairs, strict=True)))
-
-
-def ddp_memory(args):
-    """Both sides have the same passes, and several in a step, as a run that is short of memory does."""
-    work = replace(workload("masked", args)[0], settings=["train.micro_batch_tokens=512", "checkpoint.keep=0"])
-    pairs = [[measure(sides.ours_while_training, work, ranks) for ranks in (2, 1)] for _ in range(args.repeats)]
-    result = ratio(*zip(*pairs, strict=True), "peak")
-    say("Peak memory of a DDP rank against one process, masked", "at most 1.05x", result)
-
-
-def equal_rows(args):
-    work = workload("classification", args)[0]
-    work = replace(work, batches=[unpadded(work.batches[len(work.batches) // 2])] * (len(work.batches) + 1))
-    pairs = [[measure(side, work) for side in (sides.ours, sides.bare)] for _ in range(args.repeats)]
-    say("Equal-length rows: step time against a bare torch loop", "at most 1.03x", ratio(*zip(*pairs, strict=True)))
-
-
-def scan(args):
-    count = 1_000_000
-    path = args.scratch / "ids.parquet"
-    ids = np.random.default_rng(0).integers(1000, 30000, count * 128, np.int32)
-    columns = {"input_ids": ids, "attention_mask": np.ones(len(ids), np.int8)}
-    columns = {name: pa.FixedSizeListArray.from_arrays(each, 128) for name, each in columns.items()}
-    pq.write_table(
-        pa.table({**columns, "labels": np.arange(count) % 2}), path, compression="none", row_group_size=65536
-    )
-    figures = measure(
-        sides.scanning,
-        [f"model={TINY}", f"data={path}", "data.validation_fraction=0", "checks.allow=[tokenizer-mismatch]"],
-    )
-    result = f"{figures['ours'] / figures['bare']:.0f}x ({figures['ours']:.2f} s and {figures['bare']:.3f} s)"
-    say("Scan of a million rows of 128 tokens against Arrow's min and max", "at most 50x", result)
-
-
-def raw_rows(args, count):
-    table = banking(args.data)
-    path = args.scratch / f"{count}.csv"
-    with path.open("w", newline="", encoding="utf-8") as file:
-        rows = ((f"{table[at % len(table)]['text']} {at}", table[at % len(table)]["category"]) for at in range(count))
-        csv.writer(file).writerows([("text", "label"), *rows])
-    return f"data={path}"
-
-
-def tokenise(args):
-    settings = [f"model={ROBERTA}", raw_rows(args, 100_000)]
-    runs = [measure(sides.tokenising, settings) for _ in range(args.repeats)]
-    say(
-        "Tokenising against `datasets.map`",
-        "1.5x",
-        ratio(*([{"cost": run[key]} for run in runs] for key in ("map", "ours"))),
-    )
-
-
-def scale(args):
-    small, large = (measure(sides.to_step_1, [f"model={TINY}", raw_rows(args, count)]) for count in (10**5, 10**6))
-    seconds = f"{large['seconds'] / small['seconds']:.1f}x ({small['seconds']:.1f} s and {large['seconds']:.1f} s)"
-    say("From 100 thousand raw rows to a million: time to step 1", "at most 11x", seconds)
-    say(
-        "The same: growth of memory that no file backs",
-        "under 300 MB",
-        f"{(large['peak'] - small['peak']) / 1e6:.0f} MB",
-    )
-
-
-def start_up(args):
-    def until_step_1(*command):
-        started = time.perf_counter()
-        with subprocess.Popen(
-            [sys.executable, *map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        ) as process:
-            next(line for line in process.stdout if line.startswith("step 1/"))
-            process.kill()
-        return {"cost": time.perf_counter() - started}
-
-    path = args.data / "banking77" / "train.csv"
-    folder = args.scratch
-    ours = ["-m", "safetrain", f"model={ROBERTA}", f"data={path}", f"output_dir={folder / 'run'}", "nproc=1"]
-    ours += [f"data.cache_dir={folder / 'cache'}", f"device={args.device}"]
-    theirs = ["-c", TRAINER_SCRIPT, ROBERTA, path, folder / "theirs", args.device]
-    pairs = [[until_step_1(*ours), until_step_1(*theirs)] for _ in range(args.repeats + 1)][1:]
-    result = f"{ratio(*zip(*pairs, strict=True))}; {median(pair[0]['cost'] for pair in pairs):.0f} s"
-    say("Command to the end of step 1, cache warm, against a Trainer script", "at most 1.3x", result)
-
-
-PARTS = {
-    "classification": lambda args: steps_of("classification", "2.4x", args),
-    "masked": lambda args: steps_of("masked", "3.0x", args),
-    "completion": lambda args: steps_of("completion", "2.1x", args),
-    **{part.__name__: part for part in (two_ranks, ddp_memory, equal_rows, scan, tokenise, scale, start_up)},
-}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("data", type=Path)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    arguments = parser.parse_args()
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    print("| Measure | Target | Result |\n|---|---|---|")
-    for part in arguments.only:
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=TARGETS, default=list(TARGETS))
+    args = parser.parse_args()
+    say(COLUMNS)
+    say(["---"] * len(COLUMNS))
+    for part in args.only:
         with tempfile.TemporaryDirectory() as scratch:
-            arguments.scratch = Path(scratch)
-            PARTS[part](arguments)
+            work = WORKLOADS["classification" if part == "start_up" else part]
+            both = Commands(work, work.write(args.data, Path(scratch)), Path(scratch, "sides"), args.device)
+            say([part, TARGETS[part], *(start_up(both) if part == "start_up" else whole_runs(both, args.seeds))])

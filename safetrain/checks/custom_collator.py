@@ -58,6 +58,11 @@ class CustomCollator:
         if errors:
             raise SafetrainError.of(*findings_in_batch(errors, rows, indices))
         assert batch is not None
+        if "input_ids" in batch.tensors and len(batch.tensors["input_ids"]) == 1 < len(indices):
+            message = f"the collator joins {len(indices):,} rows into one sequence"
+            why = "a step is dealt to ranks by row, and joined rows may attend to each other"
+            fix = "remove the collator: safetrain leaves padding out by itself"
+            raise refusal("task-mismatch", message, fix, why)
         if (
             not isinstance(collated, Mapping)
             or not all(isinstance(collated[name], Tensor) and batch.has_rows(name) for name in collated)

@@ -157,3 +157,12 @@ def test_causal_labels_that_are_another_text_are_a_warning():
     [finding] = package.check(model, data).findings
 
     assert (finding.code, finding.severity, finding.count) == ("labels-shifted", "warning", 4)
+
+
+def test_a_collator_that_joins_rows_is_refused_and_the_run_works_without_it(safetrain, llama):
+    command = ["check", f"model={llama}", f"data={rows.write_jsonl(Path('a.jsonl'), rows.pairs(12))}"]
+
+    refused = safetrain(*command, "collator._target_=transformers.DataCollatorWithFlattening").expect(3)
+
+    assert "rows into one sequence" in refused.output
+    safetrain(*command).expect(0)

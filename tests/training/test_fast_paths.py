@@ -103,6 +103,14 @@ def trained(safetrain, tmp_path):
     return run
 
 
+def test_a_model_that_keeps_a_cache_unasked_is_verified_under_checkpointing(trained):
+    settings = {**SIZES, **IDS, "is_decoder": True}
+
+    outcome = trained("bert", hf.AutoModelForSequenceClassification, settings, "train.gradient_checkpointing=true")
+
+    assert "length-sorted micro-batches" in outcome.output
+
+
 def test_a_usual_model_takes_every_path(trained):
     outcome = trained("llama", hf.AutoModelForCausalLM, GROUPED)
 

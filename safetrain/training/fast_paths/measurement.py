@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from safetrain.models.layers import stacked_layers, stacks
 from safetrain.models.probing.copying import whole_shape
@@ -162,8 +163,15 @@ def _checkpointing(model: nn.Module) -> Iterator[None]:
     layers = [layer for layer in stacked_layers(model) if "forward" not in vars(layer)]
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    # A layer that runs twice would add to its cache twice, and not every model takes use_cache as an argument.
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    caching = [config for config in configs if getattr(config, "use_cache", False)]
+    for config in caching:
+        config.use_cache = False
     try:
         yield
     finally:
         for layer in layers:
             del layer.forward
+        for config in caching:
+            config.use_cache = True
