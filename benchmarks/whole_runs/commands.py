@@ -6,13 +6,11 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.whole_runs.workloads import Workload
-from safetrain.cli.launch import rank_environment
-from safetrain.cli.main import main
+from safetrain.cli.launch import PROGRAM, rank_environment
 from safetrain.scores.stored import ScoredRun
 from tests.support.programs import free_port
 
@@ -61,7 +59,7 @@ class Commands:
             "eval.before=false",
             *["eval.generate=false"] * (work.task == "causal_lm"),
         ]
-        return [([sys.executable, "-m", "safetrain", *settings, *self._places(self.output)], {})]
+        return [([*PROGRAM, *settings, *self._places(self.output)], {})]
 
     def peer(self, seed, setting, every=1):
         """Its ranks are started directly, which spares them a launcher's import of torch."""
@@ -71,12 +69,14 @@ class Commands:
         job |= {"folder": str(self.output), "cache": str(self.folder / "cache")}
         job["files"] = {"train": str(self.files[0]), "validation": str(self.files[1])}
         command = [sys.executable, str(PEER), json.dumps(job)]
+        env = {"THP_MEM_ALLOC_ENABLE": "1"}  # safetrain sets it for itself.
         if work.ranks == 1:
             # A Trainer alone would take every GPU.
-            return [(command, {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]})]
-        port = {"MASTER_PORT": str(free_port())}
+            env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+            return [(command, env)]
+        env["MASTER_PORT"] = str(free_port())
         return [
-            (command, rank_environment(rank, work.ranks, self.folder / "store") | port) for rank in range(work.ranks)
+            (command, rank_environment(rank, work.ranks, self.folder / "store") | env) for rank in range(work.ranks)
         ]
 
     def _places(self, output):
@@ -130,8 +130,8 @@ class Commands:
         scored = self.folder / "scored"
         settings = [f"model={self.output / 'model'}", f"task={work.task}", f"data={self.files[1]}", "nproc=1"]
         settings += [f"data.max_length={work.max_length}", *["eval.generate=false"] * (work.task == "causal_lm")]
-        with (self.folder / "log").open("w") as log, redirect_stdout(log):
-            status = main(["eval", *settings, *self._places(scored)])
-        if status:
-            sys.exit((self.folder / "log").read_text())
+        # Not in this process: its memory would count towards the peak of every child.
+        done = subprocess.run([*PROGRAM, "eval", *settings, *self._places(scored)], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
         return ScoredRun.load(str(scored)).splits["test"].estimates[work.metric]

@@ -17,7 +17,7 @@ import transformers as hf
 
 
 def classification(job, rows, tokenizer):
-    names = sorted(set(rows["train"]["label"]))
+    names = sorted({label for split in rows.unique("label").values() for label in split})
     rows = rows.cast_column("label", datasets.ClassLabel(names=names))
     rows = rows.map(lambda some: tokenizer(some["text"], truncation=True, max_length=job.max_length), batched=True)
     model = hf.AutoModelForSequenceClassification.from_pretrained(job.model, id2label=dict(enumerate(names)))

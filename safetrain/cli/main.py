@@ -31,6 +31,13 @@ from safetrain.findings import SafetrainError, usage_error
 
 # A launcher kills all ranks when one exits, so the silent ones give the one that speaks this long to do it.
 _COURTESY_SECONDS = 3.0
+# torch reads these once, so they are set before it is imported.
+_TORCH_VARIABLES = {
+    # Its C++ warnings are about choices that safetrain makes on purpose.
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    # Huge pages for large tensors in main memory. With small ones, filling a new tensor is mostly page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
 
 def run() -> NoReturn:
@@ -69,8 +76,8 @@ def main(argv: Sequence[str]) -> int:
             if world.is_main:
                 _answer(arguments)
             return DONE
-        # torch reads this when it is imported. Its C++ warnings are about choices that safetrain makes on purpose.
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        for name, value in _TORCH_VARIABLES.items():
+            os.environ.setdefault(name, value)
         outlive_readers()
         if arguments.command == "export":
             return run_export(arguments, world)

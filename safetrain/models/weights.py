@@ -21,6 +21,7 @@ from safetrain.models.adapters import adapt, apply_saved_adapter, continues_adap
 from safetrain.models.base_identity import base_changed, changes, config_fields, weight_hashes
 from safetrain.models.class_head import ClassMatch, class_weights, start_again
 from safetrain.models.constructor_values import restore_constructor_values
+from safetrain.models.dropout import switch_dropout_off
 from safetrain.models.hub import HfModel, adapter_base, fetching, hub_arguments, location
 from safetrain.models.mapped import is_mapped, make_writable
 from safetrain.models.parameter_patterns import matching
@@ -92,7 +93,7 @@ def set_up_training(
     if config.train.gradient_checkpointing:
         enable_checkpointing(model)
     if not spec.has_dropout:
-        _switch_dropout_off(model)
+        switch_dropout_off(model)
     tower = _vision_tower(model) if config.train.freeze_vision else None
     created = {model.get_parameter(name): name for name in new}
     model = adapt(model, new, spec, head, config.adapter, tower)
@@ -101,15 +102,6 @@ def set_up_training(
         cause, fix = ("train.freeze", "freeze less") if config.train.freeze else ("the adapter", "adapter=none")
         findings.append(Finding("nothing-to-train", "error", f"{cause} leaves no parameter to train", fix))
     return model, findings
-
-
-def _switch_dropout_off(model: HfModel) -> None:
-    """Many layers keep their rate as a number, and have no dropout module. The config stays as it is."""
-    for module in model.modules():
-        for name, value in list(vars(module).items()):
-            is_rate = "drop" in name or "jitter" in name or (name == "p" and "Dropout" in type(module).__name__)
-            if is_rate and isinstance(value, float):
-                setattr(module, name, 0.0)
 
 
 def _vision_tower(model: HfModel) -> nn.Module:

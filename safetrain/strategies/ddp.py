@@ -10,7 +10,7 @@ from safetrain.models.hub import HfModel
 from safetrain.models.memory import release_memory
 from safetrain.strategies.base import ComputeTerms, MakeOptimizer, Terms, Totals, share_of_loss
 from safetrain.strategies.buckets import BucketGradients
-from safetrain.strategies.embeddings import average_gradient, untied_embeddings
+from safetrain.strategies.embeddings import SparseLookups, average_gradient, trained_embeddings, untied_embeddings
 from safetrain.strategies.hardware import Hardware
 from safetrain.strategies.native import NativeStrategy
 from safetrain.strategies.options import StrategyOptions
@@ -48,9 +48,18 @@ class Ddp(NativeStrategy):
         # On GPUs it is cheaper to send a whole embedding matrix than to wait for the device to list its touched rows.
         between_cpus = hardware.world.size > 1 and hardware.device.type == "cpu" and options.trains
         self._embeddings = untied_embeddings(model) if between_cpus else []
+        self._lookups = self._sparse_lookups()
         self._wrap()
         if options.trains:
             self.optimizer = make_optimizer(model)
+
+    def _sparse_lookups(self) -> SparseLookups | None:
+        """For the largest table that no bucket holds. On a GPU a sparse gradient would make the host wait."""
+        hardware = self.hardware
+        if hardware.device.type != "cpu" or len(hardware.replicas) > 1 or not self.options.trains:
+            return None
+        tables = trained_embeddings(self.model) if hardware.world.size == 1 else self._embeddings
+        return SparseLookups(self.model, max(tables, key=len)) if tables else None
 
     def _wrap(self) -> None:
         self._wrapped: nn.Module = _ModelWithLoss(self.model)
@@ -119,4 +128,6 @@ class Ddp(NativeStrategy):
     def close(self) -> None:
         if self.options.trains:
             self.optimizer.state.clear()
+        if self._lookups:
+            self._lookups.close()
         self._unwrap()

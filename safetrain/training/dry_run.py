@@ -44,13 +44,16 @@ def dry_run_steps(job: Job, strategy: Strategy) -> tuple[list[Finding], float]:
     skipped = list(job.skipped)
     tell = job.tell
     job.tell = lambda found: tell([each for each in found if each.code != "non-finite-step"])
-    for step in (1, job.largest_step):
+    fast = job.fast
+    for step, paths in ((1, fast), (job.largest_step, fast.for_most_memory(job.task))):
+        job.fast = paths
         started = time.perf_counter()
         result = run_step(job, strategy, step, before_update=lambda: unused.append(set(strategy.unused_parameters())))
     seconds_a_token = (time.perf_counter() - started) / max(result.tokens, 1)
     job.skipped = skipped
     job.tell = tell
     findings = [each for split in job.splits if split != "train" for each in rehearse_scoring(job, strategy, split)]
+    job.fast = fast
     findings += unused_parameters(sorted(set.intersection(*unused)) if unused else [])
     return [*findings, *_batch_dependence(job, strategy), *_of_task(job, strategy)], seconds_a_token
 

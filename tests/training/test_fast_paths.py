@@ -2,12 +2,14 @@
 
 import random
 from itertools import combinations
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from safetrain.config.schema import Config
 from safetrain.tasks.core.batch import Batch
@@ -115,10 +117,49 @@ def test_a_usual_model_takes_every_path(trained):
     outcome = trained("llama", hf.AutoModelForCausalLM, GROUPED)
 
     assert (
-        "length-sorted micro-batches, padding-free batches, logits only for labelled tokens, chunked loss"
-        in outcome.output
-    )
+        "length-sorted micro-batches, padding-free batches, a shared prompt computed once, "
+        "logits only for labelled tokens, chunked loss"
+    ) in outcome.output
     assert outcome.codes == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [([], True), (["model.config.attention_dropout=0.1"], False), (["adapter=lora", "adapter.dropout=0.1"], False)],
+)
+def test_a_system_prompt_is_computed_once_unless_dropout_would_differ(safetrain, llama, monkeypatch, settings, shares):
+    ids = [[0, *range(10, 39), *[40 + nth] * (5 + nth)] for nth in range(4)]
+    table = [{"input_ids": each, "labels": [-100] * 20 + each[20:]} for each in ids]
+    command = [f"model={llama}", f"data={rows.write_jsonl(Path('a.jsonl'), table)}", "data.validation_fraction=0"]
+    command += ["train.optimizer=sgd", "train.lr=0.1", "train.max_steps=2", "train.batch_size=4", *settings]
+    seen = []
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: seen.append((mlp.training, x.shape[:2])) or forward(mlp, x))
+
+    fast = safetrain(*command).expect(0)
+
+    trained_on = [shape.numel() for is_training, shape in seen if is_training]
+    assert trained_on[-1] == (30 + 5 + 6 + 7 + 8 if shares else 4 * len(ids[-1]))
+    assert ("a shared prompt computed once" in fast.output) == shares
+    assert max(trained_on) == 4 * len(ids[-1])  # The dry run does not count on the sharing.
+    if shares:
+        plain = safetrain(*command, "train.fast_paths=false").expect(0)
+        assert [each["grad_norm"] for each in fast.steps] == pytest.approx(
+            [each["grad_norm"] for each in plain.steps], rel=1e-5
+        )
+
+
+def test_rows_with_inputs_of_their_own_share_no_prompt():
+    inputs = padded([{"input_ids": [0, *range(10, 39), 40 + nth], "labels": [5] * 31} for nth in range(2)])
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(**MODELS["gpt2"][1])).eval()
+    paths.install(model, PlainTask(True), Config(model={"name": "m"}, data={"path": "d"}))
+    batch = Batch({**inputs, "token_type_ids": torch.tensor([[2] * 31, [3] * 31])}, np.arange(2), {}, np.zeros(2))
+
+    with sdpa_wrapped():
+        bound = FastPaths(padding_free=True, shared_prefixes=True).bind(PlainTask(True), model, batch, call_cost=2)
+        logits = bound(**batch.inputs, use_cache=False).logits
+
+    torch.testing.assert_close(logits, model(**batch.inputs).logits)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ _PICKED: ContextVar[Selection | None] = ContextVar("picked", default=None)
 
 def install(layer: nn.Module) -> bool:
     """Whether the layer has what it takes. Nothing changes until `after_attention` is called."""
-    maps = [module for module in layer.modules() if type(module) is nn.Linear]
+    maps = [module for module in layer.modules() if type(module) in (nn.Linear, Conv1D)]
     attention = [module for module in layer.modules() if hasattr(module, "is_causal")]
     if not (maps and attention):
         return False

@@ -13,10 +13,12 @@ from torch import nn
 
 from safetrain.config.schema import Config
 from safetrain.data.rows import Ints
+from safetrain.models.dropout import has_dropout
 from safetrain.models.hub import HfModel
 from safetrain.models.layers import is_causal, stacked_layers
 from safetrain.tasks.core.base import BaseTask
 from safetrain.tasks.core.batch import IGNORED, Batch, to_device
+from safetrain.tasks.core.several import SeveralSequences
 from safetrain.training.fast_paths import last_layer, masks, packing, target_head
 from safetrain.training.fast_paths.chunked_loss import LogitTransform
 from safetrain.training.fast_paths.shared_prefixes import DistinctTokens
@@ -25,6 +27,8 @@ from safetrain.training.fast_paths.shared_prefixes import DistinctTokens
 _PACKING_COST = 1 / 8
 # Above this share of the tokens, picking them costs more than it saves.
 _MOST_SELECTED = 2 / 3
+# Likewise for the tokens that are left when each shared prefix is counted once.
+_MOST_DISTINCT = 15 / 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class FastPaths:
     sparse_last_layer: bool = False
     host_masks: bool = False
     logit_transform: LogitTransform = field(default_factory=LogitTransform)
+
+    def for_most_memory(self, task: BaseTask) -> "FastPaths":
+        """The sequences of one row always share their prompt. Other rows may do so in one batch and not in the next."""
+        return replace(self, shared_prefixes=self.shared_prefixes and isinstance(task, SeveralSequences))
 
     def bind(self, task: BaseTask, model: Any, batch: Batch, call_cost: float, poison: bool = False) -> Any:
         """Returns what the task is to call in the model's place, for this batch.
@@ -62,7 +70,7 @@ class FastPaths:
     ) -> packing.Packing | None:
         ids = batch.inputs["input_ids"]
         lengths, has_no_gaps = _extents(batch)
-        distinct = DistinctTokens.of(batch.host["input_ids"].numpy(), lengths) if self.shared_prefixes else None
+        distinct = _distinct(batch, lengths, call_cost) if self.shared_prefixes and has_no_gaps else None
         computed = len(distinct.places) if distinct else lengths.sum()
         if len(lengths) < 2 or ids.numel() - computed <= call_cost * _PACKING_COST:
             return None
@@ -131,12 +139,20 @@ def install(model: HfModel, task: BaseTask, config: Config) -> FastPaths:
         length_sorted=trains,
         padding_free=bool(layers),
         varlen_attention=bool(layers) and has_flash and not config.train.deterministic,
-        shared_prefixes=bool(layers) and not task.has_dropout and not config.adapter.dropout and is_causal(model),
+        shared_prefixes=bool(layers) and is_causal(model) and not (trains and has_dropout(model)),
         labelled_logits=head is not None,
         chunked_loss=type(head) is nn.Linear,
         sparse_last_layer=trains and bool(layers) and last_layer.install(layers[-1]),
         host_masks=on_gpu and "attention_mask" in task.input_names,
     )
+
+
+def _distinct(batch: Batch, lengths: Ints, call_cost: float) -> DistinctTokens | None:
+    """Verification, whose calls cost nothing, shares even a single token."""
+    if set(batch.inputs) - {"input_ids", "attention_mask", "labels"}:
+        return None  # With positions or images of their own, equal ids need not have equal states.
+    distinct = DistinctTokens.of(batch.host["input_ids"].numpy(), lengths)
+    return distinct if len(distinct.places) < lengths.sum() * (_MOST_DISTINCT if call_cost else 1) else None
 
 
 def _read(

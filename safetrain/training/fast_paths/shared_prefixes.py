@@ -1,4 +1,4 @@
-"""A prompt that two sequences share, computed once. In a causal model without dropout its states are equal in both."""
+"""A prompt that sequences share, computed once. In a causal model without dropout its states are equal in all."""
 
 from dataclasses import dataclass
 

@@ -85,6 +85,9 @@ class Verifier:
         batch = self._collate(rows)
         # A row at a time, each padded as in the batch, takes no more memory than the packed rows do.
         reference = self._reference(Pass(batch.split(2), self._chosen, autocast=True, backward=self._trains))
+        first_ids = batch.inputs["input_ids"][:, 0]
+        if len(first_ids.unique()) == len(first_ids):
+            candidates = replace(candidates, shared_prefixes=False)  # These rows could not show it to be wrong.
         for name in _ON_LONG_ROWS:
             if self._is_due(name, candidates):
                 self._verify(name, reference, [batch])
