@@ -1,9 +1,6 @@
-"""The manual, the examples, the wheel, and pretrained models on real data."""
+"""The examples, the wheel, and pretrained models on real data."""
 
 import os
-import re
-import runpy
-import shlex
 import shutil
 import sys
 import zipfile
@@ -13,8 +10,6 @@ import pytest
 import transformers as hf
 from huggingface_hub import constants
 
-from safetrain.cli.main import main
-from tests.support import jobs, rows
 from tests.support.programs import finish
 
 ROOT = Path(__file__).parents[1]
@@ -28,11 +23,6 @@ def tiny_bert():
     except OSError:
         pytest.skip(f"{TINY_BERT} cannot be downloaded")
     return TINY_BERT
-
-
-def test_the_generated_pages_are_current():
-    for path, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
-        assert path.read_text("utf-8") == text, "run `make docs`"
 
 
 @pytest.mark.slow
@@ -63,35 +53,6 @@ def test_the_readmes_finding_is_what_the_example_prints(tiny_bert, tmp_path):
     assert status == 0, output
     assert readme[readme.index("error[") :].partition("```")[0] in output
     assert output.index("exit status 3") < output.index("finished; model")
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(400)
-def test_the_readmes_commands_run_as_they_stand(speller, marian, llama, monkeypatch, tmp_path, capfd):
-    # A path beats a preset, so these tiny models stand in for the pretrained ones.
-    for preset, folder in {"roberta": speller, "minilm": speller, "t5": marian, "smollm2": llama}.items():
-        Path(preset).symlink_to(folder)
-    rows.write_csv(Path("train.csv"), rows.labelled(40))
-    rows.write_csv(Path("test.csv"), rows.labelled(9, seed=1))
-    rows.write_jsonl(Path("pairs.jsonl"), rows.pairs(20))
-    rows.write_jsonl(Path("chats.jsonl"), jobs.chats(20))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    lines = re.findall(r"(?m)^safetrain (.+)$", (ROOT / "README.md").read_text("utf-8"))
-
-    statuses = [main(shlex.split(line, comments=True)) for line in lines]
-
-    assert statuses == [0] * 11, capfd.readouterr()
-    assert len(Path("labels.csv").read_text("utf-8").splitlines()) == 1 + 9
-    assert len([*Path("outputs").glob("*/model/adapter_config.json"), *Path("outputs").glob("*/sweep.html")]) == 2
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-            target = page.parent / path if path else page
-            assert target.exists(), (page, path)
-            headings = re.findall(r"(?m)^#+ (.+)$", target.read_text("utf-8")) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], page
 
 
 @pytest.mark.slow

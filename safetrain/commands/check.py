@@ -11,5 +11,6 @@ def check(session: Session) -> None:
     dry_run(session, preflight)
     if preflight.seconds_a_token:
         duration = format_duration(preflight.seconds_a_token * preflight.job.training_tokens)
-        session.reporter.summarise([("time", f"about {duration} for the steps, at the speed of the dry run's second")])
+        estimate = f"about {duration} for the steps, at the speed of the dry run's largest step"
+        session.reporter.summarise([("time", estimate)])
     claim_folder(session, preflight.prepared)

@@ -22,7 +22,7 @@ def quieten_libraries(show_downloads: bool) -> None:
     transformers.logging.disable_progress_bar()
     if show_downloads:
         enable_progress_bars()
-    for name in ("huggingface_hub", "accelerate"):
+    for name in ("huggingface_hub", "accelerate", "bitsandbytes"):
         logging.getLogger(name).setLevel(logging.ERROR)
     # accelerate imports DeepSpeed wherever it is installed, and DeepSpeed resets its own level.
     logging.getLogger("DeepSpeed").disabled = True
@@ -57,7 +57,8 @@ def process_restored() -> Iterator[None]:
 
 @contextmanager
 def _logging_restored() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in ("transformers", "huggingface_hub", "accelerate", "DeepSpeed")]
+    names = ("transformers", "huggingface_hub", "accelerate", "bitsandbytes", "DeepSpeed")
+    loggers = [logging.getLogger(name) for name in names]
     before = [(each.level, each.disabled) for each in loggers]
     bars = transformers.logging.is_progress_bar_enabled()
     no_downloads = are_progress_bars_disabled()
