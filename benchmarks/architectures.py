@@ -75,7 +75,7 @@ def runs(auto_class, model, **lengths):
     return True
 
 
-def verdict(model_type, auto_class):
+def result(model_type, auto_class):
     try:
         model = tiny(model_type, auto_class)
     except Exception:
@@ -108,8 +108,8 @@ if __name__ == "__main__":
     order = ["wrong", "not probed, and says so", "exact, finite", "exact, unbounded", "not built"]
     counts = Counter()
     for name in sys.argv[1:] or sorted({name for names in HEADS.values() for name in names}):
-        verdicts = {head.removeprefix("AutoModelFor"): verdict(name, head) for head in heads_of(name)}
-        counts[min(verdicts.values(), key=order.index)] += 1  # An architecture is as good as its worst head.
-        print(f"{name:<28}{'; '.join(f'{head}: {each}' for head, each in verdicts.items())}", flush=True)
+        results = {head.removeprefix("AutoModelFor"): result(name, head) for head in heads_of(name)}
+        counts[min(results.values(), key=order.index)] += 1  # An architecture is as good as its worst head.
+        print(f"{name:<28}{'; '.join(f'{head}: {each}' for head, each in results.items())}", flush=True)
     print("\n" + "\n".join(f"{counts[each]:>4}  {each}" for each in order))
     sys.exit(counts["wrong"] > 0)

@@ -48,12 +48,12 @@ class Kill:
             if len(seen) == self.operation:
                 die(f"in a save, before {operation.partition('-')[0]}")
 
-        def run_step(job, engine, step, *args):
+        def run_step(job, strategy, step, *args):
             if self.operation and step == 1:
                 on_file_operations(self.folder, count)
             elif not self.operation and step == self.step:
                 threading.Timer(self.delay, die, [f"{self.delay * 1000:.0f} ms into step {step}"]).start()
-            return plain(job, engine, step, *args)
+            return plain(job, strategy, step, *args)
 
         if rank == self.rank:
             loop.run_step = run_step

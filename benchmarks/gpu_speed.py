@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import transformers as hf
 
-from benchmarks import sides
+from benchmarks import timed_steps
 from benchmarks.overheads import measure, typical
 from safetrain.planning.machine import CUDA_CONTEXT_BYTES, FRAGMENTATION
 
@@ -72,7 +72,7 @@ def workload(name, folder, tiny):
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(np.log(median_length), 0.6, size * steps * 3).clip(6, 512).astype(int)
     rows = [random_row(task, config.vocab_size, length, rng) for length in lengths]
-    work = sides.Work(folder, task, typical(rows, range(len(rows)), size, steps), "cuda", has_tokenizer=False)
+    work = timed_steps.Work(folder, task, typical(rows, range(len(rows)), size, steps), "cuda", has_tokenizer=False)
     work = replace(work, settings=["checkpoint.keep=0"])
     return work, replace(work, batches=typical(rows, np.argsort(lengths), size, steps))
 
@@ -99,9 +99,9 @@ def compared(runs, repeats):
 def against_trainer(name, folder, tiny):
     work, grouped = workload(name, folder, tiny)
     runs = {
-        "safetrain": (sides.ours_while_training, work),
-        "Trainer": (sides.trainer, work),
-        "Trainer, grouped by length": (sides.trainer, grouped),
+        "safetrain": (timed_steps.ours_while_training, work),
+        "Trainer": (timed_steps.trainer, work),
+        "Trainer, grouped by length": (timed_steps.trainer, grouped),
     }
     return compared(runs, 1 if tiny else REPEATS)
 
@@ -110,14 +110,17 @@ def ddp(folder, tiny):
     """With one GPU the two ranks share it over gloo, which shows their memory and says nothing about their speed."""
     work = workload("masked", folder, tiny)[0]
     work = replace(work, settings=[*work.settings, f"train.micro_batch_tokens={24 if tiny else 1024}"])
-    runs = {"one process": (sides.ours_while_training, work), "two ranks": (sides.ours_while_training, work, 2)}
+    runs = {
+        "one process": (timed_steps.ours_while_training, work),
+        "two ranks": (timed_steps.ours_while_training, work, 2),
+    }
     return compared(runs, 1) | {"ranks share one GPU": torch.cuda.device_count() < 2}
 
 
 def against_plan(folder, tiny):
     works = {name: workload(name, f"{folder}/{name}", tiny)[0] for name in WORKLOADS}
     allowed = {"context_bytes": CUDA_CONTEXT_BYTES, "reserved_to_planned": FRAGMENTATION}
-    return {name: measure(sides.planned_and_used, work) for name, work in works.items()} | {"allowed": allowed}
+    return {name: measure(timed_steps.planned_and_used, work) for name, work in works.items()} | {"allowed": allowed}
 
 
 OTHERS = {"ddp": ddp, "plan": against_plan}

@@ -20,14 +20,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers as hf
 
-from benchmarks import sides
+from benchmarks import timed_steps
 from safetrain.cli.launch import rank_environment
 from tests.support.programs import free_port
 
 ROBERTA = "distilbert/distilroberta-base"
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["benchmarks.sides", "safetrain.commands.execute", "transformers.trainer"])
+CONTEXT.set_forkserver_preload(["benchmarks.timed_steps", "safetrain.commands.execute", "transformers.trainer"])
 
 
 def measure(side, work, ranks=1):
@@ -40,7 +40,7 @@ def measure(side, work, ranks=1):
         places = [{key: value for key, value in each.items() if "LAUNCHER_PID" not in key} for each in places]
         # An import may start CUDA, which does not survive a fork.
         context = multiprocessing.get_context("spawn") if getattr(work, "device", None) == "cuda" else CONTEXT
-        processes = [context.Process(target=sides.run, args=(side, work, folder, each)) for each in places]
+        processes = [context.Process(target=timed_steps.run, args=(side, work, folder, each)) for each in places]
         for process in processes:
             process.start()
         for process in processes:
@@ -111,13 +111,13 @@ def workload(name, args):
     model, task, rows, size, steps = encoded(name, args.data)
     hf.set_seed(0)
     steps *= 10 if args.device == "cuda" else 1
-    return sides.Work(model, task, typical(rows, np.random.permutation(len(rows)), size, steps), args.device)
+    return timed_steps.Work(model, task, typical(rows, np.random.permutation(len(rows)), size, steps), args.device)
 
 
 def ddp_memory(args):
     """Both sides have the same passes, and several in a step, as a run that is short of memory does."""
     work = replace(workload("masked", args), settings=["train.micro_batch_tokens=512", "checkpoint.keep=0"])
-    pairs = [[measure(sides.ours_while_training, work, ranks) for ranks in (2, 1)] for _ in range(args.repeats)]
+    pairs = [[measure(timed_steps.ours_while_training, work, ranks) for ranks in (2, 1)] for _ in range(args.repeats)]
     result = ratio(*zip(*pairs, strict=True), "peak")
     say("Peak memory of a DDP rank against one process, masked", result)
 
@@ -125,7 +125,7 @@ def ddp_memory(args):
 def equal_rows(args):
     work = workload("classification", args)
     work = replace(work, batches=[unpadded(work.batches[len(work.batches) // 2])] * (len(work.batches) + 1))
-    pairs = [[measure(side, work) for side in (sides.ours, sides.bare)] for _ in range(args.repeats)]
+    pairs = [[measure(side, work) for side in (timed_steps.ours, timed_steps.bare)] for _ in range(args.repeats)]
     say("Equal-length rows: step time against a bare torch loop", ratio(*zip(*pairs, strict=True)))
 
 
@@ -139,7 +139,7 @@ def scan(args):
         pa.table({**columns, "labels": np.arange(count) % 2}), path, compression="none", row_group_size=65536
     )
     figures = measure(
-        sides.scanning,
+        timed_steps.scanning,
         [f"model={TINY}", f"data={path}", "data.validation_fraction=0", "checks.allow=[tokenizer-mismatch]"],
     )
     result = f"{figures['ours'] / figures['bare']:.0f}x ({figures['ours']:.2f} s and {figures['bare']:.3f} s)"
@@ -157,7 +157,7 @@ def raw_rows(args, count):
 
 def tokenise(args):
     settings = [f"model={ROBERTA}", raw_rows(args, 100_000)]
-    runs = [measure(sides.tokenising, settings) for _ in range(args.repeats)]
+    runs = [measure(timed_steps.tokenising, settings) for _ in range(args.repeats)]
     say(
         "Tokenising against `datasets.map`",
         ratio(*([{"cost": run[key]} for run in runs] for key in ("map", "ours"))),
@@ -165,7 +165,9 @@ def tokenise(args):
 
 
 def scale(args):
-    small, large = (measure(sides.to_step_1, [f"model={TINY}", raw_rows(args, count)]) for count in (10**5, 10**6))
+    small, large = (
+        measure(timed_steps.to_step_1, [f"model={TINY}", raw_rows(args, count)]) for count in (10**5, 10**6)
+    )
     seconds = f"{large['seconds'] / small['seconds']:.1f}x ({small['seconds']:.1f} s and {large['seconds']:.1f} s)"
     say("From 100 thousand raw rows to a million: time to step 1", seconds)
     say(

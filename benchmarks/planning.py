@@ -118,11 +118,11 @@ def profiled_rank():
         watch.start = watch.held()
         return place(*arguments)
 
-    def watched(*arguments):
+    def recording(*arguments):
         with watch:
             return run_step(*arguments)
 
-    with mock.patch.object(train, "training_strategy", placed), mock.patch.object(loop, "run_step", watched):
+    with mock.patch.object(train, "training_strategy", placed), mock.patch.object(loop, "run_step", recording):
         status = run_command(json.loads(Path("argv.json").read_text()))
     Path(f"peak-{os.environ['RANK']}.json").write_text(json.dumps(watch.peak - watch.start))
     sys.exit(status)

@@ -78,7 +78,7 @@ def pretrained_classifier():
     return hf.BertForSequenceClassification.from_pretrained(saved("bert"))
 
 
-def writer(make=lambda ids: {"input_ids": ids, "labels": ids}, label_pad=-100, **parts):
+def causal_lm(make=lambda ids: {"input_ids": ids, "labels": ids}, label_pad=-100, **parts):
     rng = random.Random(0)
     tokenizer = models.tokenizer()
     collator = hf.DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=label_pad)
@@ -88,18 +88,18 @@ def writer(make=lambda ids: {"input_ids": ids, "labels": ids}, label_pad=-100, *
 
 def translator(change=None, label_pad=-100, **config):
     rng = random.Random(0)
-    parts = writer(lambda ids: {"input_ids": ids, "labels": rows.token_ids(rng)[1:]}, label_pad)
+    parts = causal_lm(lambda ids: {"input_ids": ids, "labels": rows.token_ids(rng)[1:]}, label_pad)
     parts["train_dataset"][ROW] |= change or {}
     return parts | {"model": hf.MarianMTModel(models.marian_config(max_position_embeddings=32, **config))}
 
 
 @plant("token-id-out-of-range", "token id|vocab", ROW)
-def an_id_beyond_the_word_table(fault):
+def an_id_beyond_the_embedding_matrix(fault):
     return classifier(fault and {"input_ids": [START, 9, VOCAB + 7, END]})
 
 
 @plant("token-id-out-of-range", "token id|vocab", ROW)
-def an_id_beyond_the_word_table_in_validation(fault):
+def an_id_beyond_the_embedding_matrix_in_validation(fault):
     scored = rows.tokenised(ROWS, seed=1)
     scored[ROW]["input_ids"][1] = VOCAB if fault else 9
     return classifier(eval_dataset=scored, args={"eval_strategy": "epoch"})
@@ -121,7 +121,7 @@ def a_token_added_without_a_resize(fault):
 
 @plant("tokenizer-larger-than-model", "resize")
 def a_pad_token_added_without_a_resize(fault):
-    parts = writer()
+    parts = causal_lm()
     parts["data_collator"].tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     parts["model"].resize_token_embeddings(VOCAB + (not fault), mean_resizing=False)
     return parts
@@ -192,30 +192,30 @@ def another_pad_id_in_the_config(fault):
 
 @plant("no-target-tokens", "no token to learn", ROW)
 def an_answer_lost_to_the_cut(fault):
-    parts = writer()
+    parts = causal_lm()
     parts["train_dataset"][ROW] = {"input_ids": [9] * 11 + [END], "labels": [-100] * 11 + [-100 if fault else END]}
     return parts
 
 
 @plant("no-target-tokens", "no token to learn")
 def an_answer_marker_that_is_never_found(fault):
-    return writer(lambda ids: {"input_ids": ids, "labels": [-100] * len(ids) if fault else [-100, *ids[1:]]})
+    return causal_lm(lambda ids: {"input_ids": ids, "labels": [-100] * len(ids) if fault else [-100, *ids[1:]]})
 
 
 @plant("eos-never-trained", "end token|eos", stops=False)
 def an_end_token_hidden_as_padding(fault):
     collator = hf.DataCollatorForLanguageModeling(models.tokenizer(pad="</s>" if fault else "<pad>"), mlm=False)
-    return writer(lambda ids: {"input_ids": ids}, data_collator=collator)
+    return causal_lm(lambda ids: {"input_ids": ids}, data_collator=collator)
 
 
 @plant("eos-never-trained", "end token|eos", stops=False)
 def an_end_token_never_appended(fault):
-    return writer(lambda ids: dict.fromkeys(("input_ids", "labels"), ids[:-1] if fault else ids))
+    return causal_lm(lambda ids: dict.fromkeys(("input_ids", "labels"), ids[:-1] if fault else ids))
 
 
 @plant("padding-in-loss", "padding")
 def labels_padded_with_the_pad_id(fault):
-    return writer(label_pad=PAD if fault else -100)
+    return causal_lm(label_pad=PAD if fault else -100)
 
 
 @plant("padding-in-loss", "padding")
@@ -225,14 +225,14 @@ def targets_padded_with_the_pad_id(fault):
 
 @plant("labels-shifted", "shift")
 def labels_that_are_already_shifted(fault):
-    return writer(
+    return causal_lm(
         lambda ids: {"input_ids": ids[:-1], "labels": ids[1:]} if fault else {"input_ids": ids, "labels": ids}
     )
 
 
 @plant("duplicate-bos", "start token|bos", stops=False)
 def two_start_tokens(fault):
-    return writer(lambda ids: dict.fromkeys(("input_ids", "labels"), [START] * fault + ids))
+    return causal_lm(lambda ids: dict.fromkeys(("input_ids", "labels"), [START] * fault + ids))
 
 
 @plant("padding-changes-output", "left")
@@ -349,12 +349,12 @@ def a_label_that_is_nan(fault):
 def a_bf16_model_in_fp16(fault):
     hf.LlamaForCausalLM(_llama()).bfloat16().save_pretrained(folder := Path(_folder().name, "bf16"))
     model = hf.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float16 if fault else torch.bfloat16)
-    return writer(model=peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")))
+    return causal_lm(model=peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")))
 
 
 @plant("half-precision-weights", "round", stops=False)
 def trainable_weights_in_bf16(fault):
-    return writer(model=hf.LlamaForCausalLM(_llama()).to(torch.bfloat16 if fault else torch.float32))
+    return causal_lm(model=hf.LlamaForCausalLM(_llama()).to(torch.bfloat16 if fault else torch.float32))
 
 
 @plant("nothing-to-train", "trainable|does not require grad")

@@ -22,7 +22,7 @@ import torch
 import transformers as hf
 
 import safetrain
-from benchmarks.planted import Planted, classifier, trainer_of, writer
+from benchmarks.planted import Planted, causal_lm, classifier, trainer_of
 from tests.support import faults, models, replicas, rows
 from tests.support.programs import free_port
 from tests.support.ranks import run_ranks
@@ -115,7 +115,7 @@ def means_of_micro_batches_averaged(folder):
 
 @run
 def packed_rows_that_attend_to_each_other(folder):
-    parts = writer(data_collator=hf.DataCollatorWithFlattening(return_position_ids=False))
+    parts = causal_lm(data_collator=hf.DataCollatorWithFlattening(return_position_ids=False))
     data = parts["train_dataset"][:8]
     model = Path(folder, "llama")
     parts["model"].save_pretrained(model)
@@ -221,7 +221,7 @@ def placeholders_saved_for_weights(folder):
 
 @dataclass
 class TheirRank:
-    """Runs a Trainer in the place of the command. A rank that is stuck for 20 s is taken to hang."""
+    """Runs a Trainer in the place of the command. A rank that is still there after a minute is taken to hang."""
 
     folder: str
     fault: str
@@ -229,14 +229,14 @@ class TheirRank:
 
     def __call__(self, rank):
         os.environ["MASTER_PORT"] = str(self.port)
-        signal.alarm(20)
+        signal.alarm(60)
         config = models.bert_config(is_decoder=True, add_cross_attention=True) if self.fault == "unused" else None
         args = {"ddp_timeout": STALL_SECONDS, "gradient_checkpointing": self.fault == "unused"}
         args["seed"] = 7 if rank == 1 and self.fault == "differ" else 0
         each = trainer(self.folder, classifier(config=config), **args)
         if rank == 1 and self.fault in ("raise", "stall"):
-            strike = (faults.RaiseInForward if self.fault == "raise" else faults.SleepInForward)((), 0, None).strike
-            each.model.register_forward_pre_hook(lambda *_: strike() if each.state.global_step == 2 else None)
+            inject = (faults.RaiseInForward if self.fault == "raise" else faults.SleepInForward)((), 0, None).inject
+            each.model.register_forward_pre_hook(lambda *_: inject() if each.state.global_step == 2 else None)
         result = attempt(each, {"unused": "not used in producing loss", "raise": "planted"}.get(self.fault, "rank 1"))
         Path(self.folder, f"rank{rank}").write_text(json.dumps(result))
         os._exit(0)

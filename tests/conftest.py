@@ -89,10 +89,10 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def learner(tmp_path_factory):
+def trainable_bert(tmp_path_factory):
     """An encoder whose weights are large enough to learn an easy task in twenty steps."""
     config = models.bert_config(initializer_range=0.15, num_hidden_layers=1)
-    return models.save(tmp_path_factory.mktemp("learner"), hf.BertModel, config, models.tokenizer())
+    return models.save(tmp_path_factory.mktemp("trainable_bert"), hf.BertModel, config, models.tokenizer())
 
 
 @pytest.fixture(scope="session")
@@ -114,10 +114,10 @@ def marian(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def speller(tmp_path_factory):
+def char_bert(tmp_path_factory):
     """An encoder that reads any text, a letter a token."""
     config = models.bert_config(vocab_size=models.LETTERS, max_position_embeddings=64)
-    return models.save(tmp_path_factory.mktemp("speller"), hf.BertModel, config, models.letters())
+    return models.save(tmp_path_factory.mktemp("char_bert"), hf.BertModel, config, models.letters())
 
 
 @pytest.fixture(scope="session")

@@ -135,7 +135,7 @@ class TestBMarianTranslation:
         assert_fix_trains(safetrain, command, outcome, "sequence-too-long")
 
     @pytest.mark.slow
-    def test_four_ranks_refuse_with_one_voice(self, on_ranks, command, tmp_path):
+    def test_four_ranks_refuse_and_one_rank_prints(self, on_ranks, command, tmp_path):
         self.write(tmp_path, "en")
 
         outcome = on_ranks(*command, "data.max_length=1024", "device=cpu", ranks=4)

@@ -76,11 +76,11 @@ class Reader:
 
 
 @pytest.fixture
-def reader(speller, llama, monkeypatch, tmp_path, capfd):
+def reader(char_bert, llama, monkeypatch, tmp_path, capfd):
     # A path beats a preset and a hub id, so tiny models can stand in for the pretrained ones.
     encoders = ["minilm", "roberta", "sentence-transformers/all-MiniLM-L6-v2"]
     decoders = ["smollm2", "Qwen/Qwen2.5-7B-Instruct"]
-    for name, folder in (dict.fromkeys(encoders, speller) | dict.fromkeys(decoders, llama)).items():
+    for name, folder in (dict.fromkeys(encoders, char_bert) | dict.fromkeys(decoders, llama)).items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(folder)
     tables = {

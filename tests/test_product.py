@@ -67,12 +67,12 @@ def test_the_example_config_learns_the_demo(safetrain, tiny_bert):
 @pytest.mark.parametrize(
     ("model", "data", "task", "counts"),
     [
-        ("speller", "banking77", "classification", (10003, 3080)),
-        ("speller", "sms_spam", "classification", (5574, 0)),
-        ("speller", "goemotions", "multilabel", (20000 + 5426, 5427)),
-        ("speller", "sick data.label=relatedness_score", "regression", (4500 + 500, 4927)),
-        ("speller", "wnut17", "token_classification", (3394 + 1009, 1287)),
-        ("speller", "wikitext2 data.split=valid", "masked_lm", (2461, 2891)),
+        ("char_bert", "banking77", "classification", (10003, 3080)),
+        ("char_bert", "sms_spam", "classification", (5574, 0)),
+        ("char_bert", "goemotions", "multilabel", (20000 + 5426, 5427)),
+        ("char_bert", "sick data.label=relatedness_score", "regression", (4500 + 500, 4927)),
+        ("char_bert", "wnut17", "token_classification", (3394 + 1009, 1287)),
+        ("char_bert", "wikitext2 data.split=valid", "masked_lm", (2461, 2891)),
         (TINY_BERT, "xquad", "question_answering", (1190, 0)),
         (
             "marian",

@@ -158,9 +158,9 @@ def _shrink(job: Job, step: int, too_large: int) -> None:
 def _skip_or_stop(job: Job, strategy: Strategy, step: int, loss: float) -> None:
     checks = job.config.checks
     rows = job.splits["train"]
-    guilty = [] if math.isfinite(loss) else _non_finite_rows(job, strategy, step)
-    named = guilty or np.sort(job.plan.rows(step)).tolist()
-    detail = "has no finite loss" if guilty else "is in that step"
+    non_finite = [] if math.isfinite(loss) else _non_finite_rows(job, strategy, step)
+    named = non_finite or np.sort(job.plan.rows(step)).tolist()
+    detail = "has no finite loss" if non_finite else "is in that step"
     examples = tuple(rows.example(index, detail=detail) for index in named[:_ROWS_TO_NAME])
     message = (
         f"the gradient of step {step} is not finite" if math.isfinite(loss) else f"the loss of step {step} is {loss}"

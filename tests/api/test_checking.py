@@ -326,7 +326,7 @@ def test_a_workers_error_arrives_whole(start):
 
 
 @pytest.mark.slow
-def test_every_rank_gets_the_verdict_of_the_one_that_fails():
+def test_every_rank_gets_the_findings_of_the_one_that_fails():
     statuses, output = run_function("tests.support.scripts:dry_run_and_guard", 2)
 
     assert statuses == [0, 0], output

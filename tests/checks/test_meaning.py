@@ -68,14 +68,14 @@ def test_rows_that_never_end_are_flagged(safetrain, llama):
 
 
 @pytest.mark.parametrize(("maker", "codes"), [(models.letters, []), (models.tokenizer, ["tokenizer-mismatch"])])
-def test_stale_ids_are_told_from_their_text(safetrain, speller, maker, codes):
+def test_stale_ids_are_told_from_their_text(safetrain, char_bert, maker, codes):
     tokenizer = maker()
     data = [
         {**row, "input_ids": tokenizer(row["text"])["input_ids"], "label": at % 2}
         for at, row in enumerate(rows.labelled(30))
     ]
 
-    assert safetrain("prepare", f"model={speller}", f"data={rows.write_jsonl(Path('a.jsonl'), data)}").codes == codes
+    assert safetrain("prepare", f"model={char_bert}", f"data={rows.write_jsonl(Path('a.jsonl'), data)}").codes == codes
 
 
 @pytest.mark.parametrize(("shared", "severity"), [(0, None), (2, "note"), (30, "warning")])

@@ -19,12 +19,12 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, learner):
+def trained(tmp_path_factory, trainable_bert):
     folder = tmp_path_factory.mktemp("runs")
     data = rows.write_csv(folder / "reviews.csv", rows.labelled(400, ("ham", "spam"), longest=2))
     for name, own in SETTINGS.items():
         places = [f"output_dir={folder / name}", f"data.cache_dir={folder / 'cache'}"]
-        assert main([f"model={learner}", f"data={data}", *places, *COMMON, *own]) == 0
+        assert main([f"model={trainable_bert}", f"data={data}", *places, *COMMON, *own]) == 0
     return folder
 
 

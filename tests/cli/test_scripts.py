@@ -54,7 +54,7 @@ def assert_one_model(outcome, alone):
 
 
 @pytest.mark.parametrize("launcher", ["nproc", "torchrun.sh", "deepspeed.sh", "slurm.sbatch", "accelerate"])
-def test_each_launcher_trains_one_model_with_one_voice(safetrain, arguments, job, environment, tmp_path, launcher):
+def test_each_launcher_trains_one_model_and_one_rank_prints(safetrain, arguments, job, environment, tmp_path, launcher):
     argv, folder = arguments([*job, "nproc=2", *(["strategy=zero2"] if launcher == "deepspeed.sh" else [])])
     program, environment["NPROC"] = [LAUNCH / launcher], "2"
     if launcher == "nproc":

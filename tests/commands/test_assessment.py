@@ -27,9 +27,9 @@ def skewed(count, seed=0):
 
 
 @pytest.fixture
-def job(learner):
+def job(trainable_bert):
     train, held = (rows.write_csv(Path(f"{seed}.csv"), skewed(120, seed)) for seed in range(2))
-    return [f"model={learner}", f"data={train}", f"data.validation={held}"]
+    return [f"model={trainable_bert}", f"data={train}", f"data.validation={held}"]
 
 
 def test_a_classifiers_report_and_predictions_agree_with_plain_arithmetic(safetrain, job):
@@ -59,9 +59,9 @@ def test_a_classifiers_report_and_predictions_agree_with_plain_arithmetic(safetr
     assert metrics.f1_score(true, decisions, pos_label="spam") == pytest.approx(chosen["f1"])
 
 
-def test_predict_decides_by_the_stored_thresholds_only_when_asked(safetrain, learner):
+def test_predict_decides_by_the_stored_thresholds_only_when_asked(safetrain, trainable_bert):
     data = rows.write_jsonl(Path("a.jsonl"), [{"text": f"w{i}", "labels": ["a", "b"][: i % 3]} for i in range(40)])
-    run = safetrain(f"model={learner}", f"data={data}", "train.max_steps=1", *QUICK).expect(0)
+    run = safetrain(f"model={trainable_bert}", f"data={data}", "train.max_steps=1", *QUICK).expect(0)
     record = json.loads((run.model / "safetrain.json").read_text())
     assert set(record["thresholds"]) == {"a", "b"}
     (run.model / "safetrain.json").write_text(json.dumps(record | {"thresholds": {"a": 0.999, "b": 0.001}}))
@@ -80,11 +80,11 @@ def test_thresholds_that_were_never_chosen_are_refused(safetrain, bert_classifie
     assert "has no thresholds" in outcome.expect(2).output
 
 
-def test_a_model_trained_on_random_labels_gets_a_warning(safetrain, learner):
+def test_a_model_trained_on_random_labels_gets_a_warning(safetrain, trainable_bert):
     rng = random.Random(0)
     data = rows.write_csv(Path("a.csv"), [row | {"label": rng.choice("aab")} for row in rows.labelled(400)])
 
-    run = safetrain(f"model={learner}", f"data={data}", *LEARNS).expect(0)
+    run = safetrain(f"model={trainable_bert}", f"data={data}", *LEARNS).expect(0)
 
     assert run.finding("baseline-not-beaten")["severity"] == "warning"
     assert "Cannot be told from</span> majority class" in (run.folder / "report.html").read_text()
@@ -103,12 +103,12 @@ def test_training_on_is_measured_against_the_model_that_it_began_with(safetrain,
     assert second.output.index("before training") > second.output.index("step 25/25")
 
 
-def test_rows_of_one_group_are_resampled_together(safetrain, learner):
+def test_rows_of_one_group_are_resampled_together(safetrain, trainable_bert):
     made = [
         {"text": f"w5 {'w6 ' * (i % 10)}w{i // 10 + 7}", "label": "ab"[i // 10 % 2], "author": i // 10}
         for i in range(300)
     ]
-    command = [f"model={learner}", f"data={rows.write_csv(Path('a.csv'), made)}", "data.validation_fraction=0.5"]
+    command = [f"model={trainable_bert}", f"data={rows.write_csv(Path('a.csv'), made)}", "data.validation_fraction=0.5"]
 
     runs = [safetrain(*command, *more, "train.max_steps=1", *QUICK).expect(0) for more in ([], ["data.group=author"])]
 
@@ -158,9 +158,9 @@ def test_a_function_that_raises_and_a_name_that_none_returns_are_refused_before_
     assert "matthews" in safetrain(*job, "eval.metrics=[mathews]").expect(2).output
 
 
-def test_predict_gives_the_probability_of_every_tag(safetrain, speller):
+def test_predict_gives_the_probability_of_every_tag(safetrain, char_bert):
     data = rows.write_jsonl(Path("a.jsonl"), [{"tokens": ["Bo", "saw", "Di"], "tags": ["B-P", "O", "B-P"]}] * 3)
-    run = safetrain(f"model={speller}", f"data={data}", "train.max_steps=1", *QUICK).expect(0)
+    run = safetrain(f"model={char_bert}", f"data={data}", "train.max_steps=1", *QUICK).expect(0)
 
     line = safetrain("predict", f"model={run.model}", f"data={data}", "predict.probabilities=true").predictions[0]
 

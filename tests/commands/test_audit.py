@@ -18,7 +18,7 @@ def table(outcome, name):
         return list(csv.DictReader(stream))
 
 
-def test_flipped_labels_of_every_split_come_first_and_near_duplicates_are_listed(safetrain, learner):
+def test_flipped_labels_of_every_split_come_first_and_near_duplicates_are_listed(safetrain, trainable_bert):
     train, held = rows.labelled(90, longest=2), rows.labelled(20, seed=1, longest=2)
     train[5]["label"] = held[3]["label"] = "spam"
     train[5]["text"] += " é"
@@ -27,7 +27,7 @@ def test_flipped_labels_of_every_split_come_first_and_near_duplicates_are_listed
     train[1]["text"] = "=1+1 " + train[1]["text"]
     files = [rows.write_csv(Path(name), own) for name, own in (("train.csv", train), ("held.csv", held))]
 
-    outcome = safetrain("audit", f"model={learner}", f"data={files[0]}", f"data.validation={files[1]}", *SHORT)
+    outcome = safetrain("audit", f"model={trainable_bert}", f"data={files[0]}", f"data.validation={files[1]}", *SHORT)
 
     suspects = table(outcome, "suspects.csv")
     assert list(suspects[0])[:7] == ["file", "line", "row", "label", "suggested", "score", "text"]
@@ -44,7 +44,7 @@ def test_flipped_labels_of_every_split_come_first_and_near_duplicates_are_listed
     assert not outcome.model.exists()
 
 
-def test_no_row_is_predicted_by_a_model_that_saw_it_or_its_copy(safetrain, learner, monkeypatch):
+def test_no_row_is_predicted_by_a_model_that_saw_it_or_its_copy(safetrain, trainable_bert, monkeypatch):
     data = rows.write_csv(Path("a.csv"), rows.labelled(12) * 2)
     trained, predicted = [], []
     predict_fold, run_step = audit.predict_fold, folds.run_step
@@ -61,29 +61,29 @@ def test_no_row_is_predicted_by_a_model_that_saw_it_or_its_copy(safetrain, learn
     monkeypatch.setattr(folds, "run_step", step)
     monkeypatch.setattr(audit, "predict_fold", fold)
 
-    safetrain("audit", f"model={learner}", f"data={data}", *SHORT, "train.max_steps=1").expect(0)
+    safetrain("audit", f"model={trainable_bert}", f"data={data}", *SHORT, "train.max_steps=1").expect(0)
 
     assert [set(range(12)) - own for own in trained] == predicted
     assert list(map(len, predicted)) == [4, 4, 4]
 
 
-def test_a_missing_label_of_several_is_found(safetrain, learner):
+def test_a_missing_label_of_several_is_found(safetrain, trainable_bert):
     made = [
         {"text": f"w{i % 3} w{i // 3 % 7 + 5} w{i // 21 + 20}", "labels": [["a"], ["b"], ["a", "b"]][i % 3]}
         for i in range(60)
     ]
     made[8]["labels"] = ["a"]
 
-    outcome = safetrain("audit", f"model={learner}", f"data={rows.write_jsonl(Path('a.jsonl'), made)}", *SHORT)
+    outcome = safetrain("audit", f"model={trainable_bert}", f"data={rows.write_jsonl(Path('a.jsonl'), made)}", *SHORT)
 
     first = table(outcome, "suspects.csv")[0]
     assert (first["row"], first["label"], first["suggested"]) == ("8", "a", "a, b")
 
 
-def test_a_wrong_tag_is_found_with_its_word(safetrain, speller):
+def test_a_wrong_tag_is_found_with_its_word(safetrain, char_bert):
     made = [*jobs.tagged(50), {"tokens": ["Di", "met", "Cyril"], "tags": ["B-PER", "O", "O"]}]
 
-    outcome = safetrain("audit", f"model={speller}", f"data={rows.write_jsonl(Path('a.jsonl'), made)}", *SHORT)
+    outcome = safetrain("audit", f"model={char_bert}", f"data={rows.write_jsonl(Path('a.jsonl'), made)}", *SHORT)
 
     first = table(outcome, "suspects.csv")[0]
     assert [first[name] for name in ("line", "label", "suggested", "text")] == [
@@ -95,9 +95,15 @@ def test_a_wrong_tag_is_found_with_its_word(safetrain, speller):
 
 
 @pytest.mark.slow
-def test_two_ranks_audit_a_mixture_as_one_does(safetrain, on_ranks, learner):
+def test_two_ranks_audit_a_mixture_as_one_does(safetrain, on_ranks, trainable_bert):
     files = [rows.write_csv(Path(f"{seed}.csv"), rows.labelled(15, seed=seed)) for seed in range(2)]
-    command = ["audit", f"model={learner}", f"data=[{files[0]},{files[1]}]", "data.weights=[2,1]", "audit.folds=2"]
+    command = [
+        "audit",
+        f"model={trainable_bert}",
+        f"data=[{files[0]},{files[1]}]",
+        "data.weights=[2,1]",
+        "audit.folds=2",
+    ]
     command += ["train.max_steps=2", "train.optimizer=sgd", "train.lr=0.1"]
 
     one, two = (
@@ -132,7 +138,7 @@ def test_near_duplicates_differ_in_a_few_characters():
 
 @pytest.mark.parametrize(("settings", "rate"), [([], 3 / 16), (["adapter=lora"], 3 / 16), (["train.lr=1e-3"], 1e-3)])
 def test_a_new_last_layer_learns_faster_unless_the_rate_is_given(
-    safetrain, learner, reviews, monkeypatch, settings, rate
+    safetrain, trainable_bert, reviews, monkeypatch, settings, rate
 ):
     rates = []
     run_step = folds.run_step
@@ -145,7 +151,13 @@ def test_a_new_last_layer_learns_faster_unless_the_rate_is_given(
     monkeypatch.setattr(folds, "run_step", step)
 
     safetrain(
-        "audit", f"model={learner}", f"data={reviews}", "audit.folds=2", "train.max_steps=1", SHORT[-1], *settings
+        "audit",
+        f"model={trainable_bert}",
+        f"data={reviews}",
+        "audit.folds=2",
+        "train.max_steps=1",
+        SHORT[-1],
+        *settings,
     ).expect(0)
 
     assert rates == pytest.approx([rate] * 2)

@@ -1,4 +1,4 @@
-"""Faults that strike a run from outside, and settings that change while it is stopped."""
+"""Faults that inject a run from outside, and settings that change while it is stopped."""
 
 import json
 import os

@@ -44,10 +44,12 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def hostile(safetrain, speller):
+def hostile(safetrain, char_bert):
     data = [{"text": f"{at} {HOSTILE[at % 2]}", "label": HOSTILE[at % 3]} for at in range(60)]
     name = rows.write_csv(Path("<b>&.csv"), data)
-    return safetrain(f"model={speller}", f"data={name}", "data.validation_fraction=0.3", "train.batch_size=8").expect(0)
+    return safetrain(f"model={char_bert}", f"data={name}", "data.validation_fraction=0.3", "train.batch_size=8").expect(
+        0
+    )
 
 
 def test_a_finished_runs_page_has_every_part_and_users_text_stays_text(hostile):
@@ -141,13 +143,13 @@ def test_the_page_draws_in_a_browser_with_no_network(hostile):
     assert (0xCF, 0x22, 0x2E) in colours  # The validation curve.
 
 
-def test_the_model_card_states_origin_scores_and_versions(hostile, speller):
+def test_the_model_card_states_origin_scores_and_versions(hostile, char_bert):
     card = ModelCard.load(hostile.model / "README.md")
 
     blocks = [yaml.safe_load(text) for _, text in re.findall(r"(?s)\n(`{3,})yaml\n(.*?)\n\1\n", card.text)]
     assert (card.data.library_name, blocks[0]["name"], blocks[1]["train"]["file"]) == (
         "transformers",
-        speller.name,
+        char_bert.name,
         "<b>&.csv",
     )
     assert (blocks[2]["train.batch_size"], len(blocks[1]["train"]["fingerprint"]), "torch" in blocks[3]) == (
@@ -156,7 +158,7 @@ def test_the_model_card_states_origin_scores_and_versions(hostile, speller):
         True,
     )
     assert f"| validation | loss | {hostile.report['metrics']['validation']['loss']:.4f} |" in card.text
-    assert str(speller.parent) not in card.text
+    assert str(char_bert.parent) not in card.text
 
 
 @pytest.mark.slow

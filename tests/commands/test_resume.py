@@ -36,7 +36,7 @@ def job(bert, reviews):
 
 
 @pytest.fixture
-def struck(safetrain, monkeypatch):
+def injected(safetrain, monkeypatch):
     """Runs the command in this process, with a fault."""
 
     def run(fault, *command):
@@ -48,8 +48,8 @@ def struck(safetrain, monkeypatch):
 
 
 @pytest.fixture
-def interrupted(struck, job):
-    return struck(faults.SignalAtStep((0,), 7, (signal.SIGTERM,)), *job, "output_dir=out").expect(143)
+def interrupted(injected, job):
+    return injected(faults.SignalAtStep((0,), 7, (signal.SIGTERM,)), *job, "output_dir=out").expect(143)
 
 
 def history(outcome):
@@ -121,9 +121,9 @@ def test_a_kill_before_any_file_operation_of_a_save_loses_nothing(safetrain, job
     def as_a_kill_would_leave_it(operation):
         copies.append(shutil.copytree("out", f"copy{len(copies)}"))
 
-    def run_step(job, engine, step, *args):
+    def run_step(job, strategy, step, *args):
         stops.extend([faults.on_file_operations("out", as_a_kill_would_leave_it)] if step == 4 else [])
-        return plain(job, engine, step, *args)
+        return plain(job, strategy, step, *args)
 
     stops = []
     with monkeypatch.context() as patch:
@@ -140,9 +140,9 @@ def test_a_kill_before_any_file_operation_of_a_save_loses_nothing(safetrain, job
 
 
 @pytest.mark.parametrize("settings", ["train.optimizer=adafactor", "eval.keep_best=true eval.every=3 train.lr=0.3"])
-def test_the_printed_command_resumes_exactly(safetrain, struck, job, settings, capsys):
+def test_the_printed_command_resumes_exactly(safetrain, injected, job, settings, capsys):
     command = [*job, *models.DROPOUT, *settings.split()]
-    stopped = struck(faults.SignalAtStep((0,), 9, (signal.SIGINT,)), *command, "resume=never").expect(130)
+    stopped = injected(faults.SignalAtStep((0,), 9, (signal.SIGINT,)), *command, "resume=never").expect(130)
     assert (stopped.report["status"], stopped.report["steps"]["done"]) == ("interrupted", 9)
 
     status = main(shlex.split(stopped.output.partition("to resume: safetrain ")[2]))
@@ -153,8 +153,8 @@ def test_the_printed_command_resumes_exactly(safetrain, struck, job, settings, c
     assert resumed.report["steps"] == whole.report["steps"]
 
 
-def test_a_second_ctrl_c_does_not_wait_for_a_save(struck, job):
-    outcome = struck(faults.SignalAtStep((0,), 5, (signal.SIGINT, signal.SIGINT)), *job).expect(130)
+def test_a_second_ctrl_c_does_not_wait_for_a_save(injected, job):
+    outcome = injected(faults.SignalAtStep((0,), 5, (signal.SIGINT, signal.SIGINT)), *job).expect(130)
 
     assert (saved_steps(outcome), len(outcome.steps)) == ([2, 4], 4)
 
@@ -303,13 +303,13 @@ def test_the_row_with_no_finite_loss_is_named_and_may_be_skipped(safetrain, job,
         ("zero1", faults.NanGradient),
     ],
 )
-def test_a_nan_on_one_rank_is_skipped_by_all(struck, on_ranks, job, strategy, fault):
+def test_a_nan_on_one_rank_is_skipped_by_all(injected, on_ranks, job, strategy, fault):
     command = [*job, "checks.non_finite=skip", "train.max_steps=4", "train.optimizer=sgd"]
 
     two = on_ranks(*command, f"strategy={strategy}", prepare=fault((1,), 2)).expect(0)
 
     assert "step 2" in two.finding("non-finite-step")["message"]
-    torch.testing.assert_close(two.weights, struck(fault((0,), 2), *command).weights, atol=1e-5, rtol=0)
+    torch.testing.assert_close(two.weights, injected(fault((0,), 2), *command).weights, atol=1e-5, rtol=0)
 
 
 def test_a_nan_on_one_rank_stops_all_and_keeps_the_step_before(on_ranks, job):
@@ -319,10 +319,10 @@ def test_a_nan_on_one_rank_stops_all_and_keeps_the_step_before(on_ranks, job):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_out_of_memory_on_one_rank_redoes_the_step_in_smaller_passes(safetrain, struck, on_ranks, job, ranks):
+def test_out_of_memory_on_one_rank_redoes_the_step_in_smaller_passes(safetrain, injected, on_ranks, job, ranks):
     command, fault = [*job, "train.optimizer=sgd"], faults.OutOfMemory((ranks - 1,), 3)
 
-    outcome = on_ranks(*command, prepare=fault) if ranks > 1 else struck(fault, *command)
+    outcome = on_ranks(*command, prepare=fault) if ranks > 1 else injected(fault, *command)
 
     assert outcome.expect(0).finding("out-of-memory")["severity"] == "note"
     torch.testing.assert_close(outcome.weights, safetrain(*command).weights, atol=1e-6, rtol=0)

@@ -36,11 +36,11 @@ def calls(monkeypatch):
         original = getattr(owner, name)
         seen = []
 
-        def watched(*arguments):
+        def recording(*arguments):
             seen.append(arguments)
             return original(*arguments)
 
-        monkeypatch.setattr(owner, name, watched)
+        monkeypatch.setattr(owner, name, recording)
         return seen
 
     return watch

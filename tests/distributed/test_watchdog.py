@@ -31,34 +31,34 @@ def job(bert, reviews):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("guilty", [0, 1])
+@pytest.mark.parametrize("faulty", [0, 1])
 @pytest.mark.parametrize(
     ("fault", "frame"), [(faults.SleepInForward, "time.sleep(3600)"), (faults.BarrierInForward, "dist.barrier()")]
 )
-def test_a_stalled_rank_is_named_with_its_step_and_stack(on_ranks, job, tmp_path, fault, frame, guilty):
-    outcome = on_ranks(*job, ENDLESS, prepare=fault((guilty,), 5, tmp_path / "stamp")).expect(3)
+def test_a_stalled_rank_is_named_with_its_step_and_stack(on_ranks, job, tmp_path, fault, frame, faulty):
+    outcome = on_ranks(*job, ENDLESS, prepare=fault((faulty,), 5, tmp_path / "stamp")).expect(3)
 
     assert time.time() - float((tmp_path / "stamp").read_text()) < LIMIT + PROMPTLY
     finding = outcome.finding("rank-stalled")
-    assert (finding["ranks"], outcome.report["status"]) == ([guilty], "failed")
+    assert (finding["ranks"], outcome.report["status"]) == ([faulty], "failed")
     assert "in training at step 3" in finding["message"]
     assert frame in outcome.report["traceback"]
     assert frame in outcome.output
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "ranks", "guilty"), [("ddp", 2, 0), ("zero3", 2, 1), ("fsdp", 3, 2)])
+@pytest.mark.parametrize(("strategy", "ranks", "faulty"), [("ddp", 2, 0), ("zero3", 2, 1), ("fsdp", 3, 2)])
 def test_the_survivors_name_a_killed_rank_and_not_their_own_broken_connection(
-    arguments, job, tmp_path, strategy, ranks, guilty
+    arguments, job, tmp_path, strategy, ranks, faulty
 ):
     argv, folder = arguments([*job, ENDLESS, f"strategy={strategy}", "checks.stall_seconds=600"])
 
-    statuses, output = run_ranks(argv, ranks, faults.SignalInForward((guilty,), 6, tmp_path / "stamp"))
+    statuses, output = run_ranks(argv, ranks, faults.SignalInForward((faulty,), 6, tmp_path / "stamp"))
 
     assert time.time() - float((tmp_path / "stamp").read_text()) < PROMPTLY
-    assert statuses == [-signal.SIGKILL if rank == guilty else 3 for rank in range(ranks)]
+    assert statuses == [-signal.SIGKILL if rank == faulty else 3 for rank in range(ranks)]
     outcome = Outcome(3, output, folder).expect(3)
-    assert (outcome.finding("rank-failed")["ranks"], output.count("error[")) == ([guilty], 1)
+    assert (outcome.finding("rank-failed")["ranks"], output.count("error[")) == ([faulty], 1)
     assert len(outcome.steps) >= 2
 
 
@@ -77,10 +77,10 @@ def test_real_launchers_end_with_the_right_rank_and_no_process_left(arguments, j
     ) as process:
         members = wait_for_steps(process, folder)
         rank_process(members, 1).send_signal(number)
-        struck = time.time()
+        injected = time.time()
         output = process.communicate(timeout=allowed + grace)[0]
 
-    assert (folder / "report.json").stat().st_mtime - struck < allowed
+    assert (folder / "report.json").stat().st_mtime - injected < allowed
     outcome = Outcome(process.returncode, output, folder)
     assert outcome.status == (3 if launcher == "nproc" else 1)
     assert (outcome.finding(code)["ranks"], output.count("error[")) == ([1], 1)

@@ -98,7 +98,7 @@ def test_a_loss_scale_that_cannot_fall_stops_the_run(on_gpus, job, fp16):
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
-def test_an_export_is_compared_in_the_type_that_the_engine_computed_in(on_gpus, tmp_path, reviews, strategy):
+def test_an_export_is_compared_in_the_type_that_the_strategy_computed_in(on_gpus, tmp_path, reviews, strategy):
     """Rounded to bf16, these embeddings are all alike, so the model's output in fp32 is another."""
     config = models.bert_config(initializer_range=0.5)
     folder = models.save(tmp_path / "bert", hf.BertModel, config, models.tokenizer())

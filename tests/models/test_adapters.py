@@ -12,7 +12,7 @@ def changed(outcome, folder):
     return {name for name in after if name not in before or not after[name].equal(before[name])}
 
 
-def test_a_tied_head_is_trained_and_the_word_table_is_not(safetrain, llama, tmp_path):
+def test_a_tied_head_is_trained_and_the_embedding_matrix_is_not(safetrain, llama, tmp_path):
     outcome = safetrain(
         f"model={llama}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', jobs.chats(9))}", "adapter=head"
     )

@@ -90,9 +90,15 @@ def test_an_extra_input_that_is_no_number_is_named(safetrain, job):
     assert (example["line"], example["column"]) == (6, "age")
 
 
-def test_question_answering_keeps_a_loss_of_the_models_own(safetrain, speller):
+def test_question_answering_keeps_a_loss_of_the_models_own(safetrain, char_bert):
     path = rows.write_jsonl(Path("a.jsonl"), jobs.questions(8))
-    command = [f"model={speller}", f"data={path}", "train.batch_size=1", "train.max_steps=1", "checks.dry_run=false"]
+    command = [
+        f"model={char_bert}",
+        f"data={path}",
+        "train.batch_size=1",
+        "train.max_steps=1",
+        "checks.dry_run=false",
+    ]
 
     own = safetrain(*command, f"{OWN}.DoubledSpanLoss").expect(0)
 

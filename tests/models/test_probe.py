@@ -50,7 +50,7 @@ CASES = {
 }
 
 
-def twin_of(config, head):
+def prober_of(config, head):
     return Prober.from_config(config, head, getattr(hf, head.auto_class).from_config)
 
 
@@ -71,7 +71,7 @@ def test_limits_agree_with_the_real_model(name):
     config = hf.AutoConfig.for_model(name, **settings)
     model = getattr(hf, task.head.auto_class).from_config(config).eval()
 
-    limits = find_limits(twin_of(config, task.head), [], 40)
+    limits = find_limits(prober_of(config, task.head), [], 40)
 
     assert (limits.max_length, limits.max_target_length) == (length, target_length)
     assert runs(model, task.head, length=length or 200, target_length=target_length or 200)
@@ -83,7 +83,7 @@ def test_limits_agree_with_the_real_model(name):
 
 
 def test_each_input_is_tied_to_its_table():
-    prober = twin_of(models.bert_config(type_vocab_size=3), MaskedLM.head)
+    prober = prober_of(models.bert_config(type_vocab_size=3), MaskedLM.head)
 
     values = find_limits(prober, ["token_type_ids", "position_ids", "attention_mask"], 32).values
 
@@ -98,7 +98,7 @@ def test_each_input_is_tied_to_its_table():
 def test_a_decoder_with_its_own_vocabulary_has_its_own_limit():
     config = models.marian_config(decoder_vocab_size=20, share_encoder_decoder_embeddings=False)
 
-    values = find_limits(twin_of(config, Seq2Seq.head), [], 512).values
+    values = find_limits(prober_of(config, Seq2Seq.head), [], 512).values
 
     assert (values["input_ids"].limit, values["labels"].limit) == (64, 20)
 
@@ -106,7 +106,7 @@ def test_a_decoder_with_its_own_vocabulary_has_its_own_limit():
 def test_the_weightless_copy_of_a_large_model_holds_no_weights_and_draws_no_random_numbers():
     before = torch.get_rng_state()
 
-    prober = twin_of(hf.OPTConfig(hidden_size=4096, ffn_dim=16384, num_attention_heads=32), Classification.head)
+    prober = prober_of(hf.OPTConfig(hidden_size=4096, ffn_dim=16384, num_attention_heads=32), Classification.head)
 
     assert find_limits(prober, [], 2048).max_length == 2048
     assert sum(parameter.untyped_storage().nbytes() for parameter in prober.copy.model.parameters()) < 10_000
@@ -115,4 +115,4 @@ def test_the_weightless_copy_of_a_large_model_holds_no_weights_and_draws_no_rand
 
 @pytest.mark.parametrize("name", ["albert", "big_bird", "bloom", "deberta-v2", "fnet", "mbart", "mixtral", "xlnet"])
 def test_the_python_interface_is_exact_on_a_sample_of_architectures(name):
-    assert architectures.verdict(name, architectures.heads_of(name)[0]).startswith("exact")
+    assert architectures.result(name, architectures.heads_of(name)[0]).startswith("exact")

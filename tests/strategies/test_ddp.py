@@ -39,18 +39,18 @@ def record_step_2(rank):
     passes = []
     storages = set()
 
-    def recording(engine, *args):
+    def recording(strategy, *args):
         operations.order = []
         with operations:
-            loss = accumulate(engine, *args)
+            loss = accumulate(strategy, *args)
         passes.append(operations.order)
-        linear = [each for name, each in engine.model.named_parameters() if "embeddings.weight" not in name]
+        linear = [each for name, each in strategy.model.named_parameters() if "embeddings.weight" not in name]
         storages.update(each.grad.untyped_storage().data_ptr() for each in linear)
         return loss
 
-    def recording_step(job, engine, step, *args):
+    def recording_step(job, strategy, step, *args):
         Ddp.accumulate = recording if step == 2 else accumulate
-        result = run_step(job, engine, step, *args)
+        result = run_step(job, strategy, step, *args)
         record = {"passes": passes, "outside_buckets": len(storages - operations.reduced)}
         Path(f"rank{rank}.json").write_text(json.dumps(record))
         return result
@@ -131,7 +131,7 @@ PLACES = [
     partial(fail_in_the_earliest, "Embedding"),  # All have.
 ]
 # In step n, these ranks fail in that place of their last micro-batch, or of their first.
-FAILURES = [(guilty, place, last) for guilty in [(1,), (0, 1)] for place in PLACES for last in (True, False)]
+FAILURES = [(faulty, place, last) for faulty in [(1,), (0, 1)] for place in PLACES for last in (True, False)]
 
 
 def run_out_of_memory_in_every_step(rank):
@@ -139,17 +139,17 @@ def run_out_of_memory_in_every_step(rank):
     accumulate = Ddp.accumulate
     due = []
 
-    def failing(engine, compute, batch, totals, last):
+    def failing(strategy, compute, batch, totals, last):
         if not due or due[0][1] != last:
-            return accumulate(engine, compute, batch, totals, last)
+            return accumulate(strategy, compute, batch, totals, last)
         place, _ = due.pop()
-        return accumulate(engine, lambda *args: place(compute(*args)), batch, totals, last)
+        return accumulate(strategy, lambda *args: place(compute(*args)), batch, totals, last)
 
-    def failing_step(job, engine, step, *args):
-        guilty, place, last = FAILURES[step - 1]
-        due[:] = [(place, last)] if rank in guilty else []
+    def failing_step(job, strategy, step, *args):
+        faulty, place, last = FAILURES[step - 1]
+        due[:] = [(place, last)] if rank in faulty else []
         job.token_budget = 64
-        return run_step(job, engine, step, *args)
+        return run_step(job, strategy, step, *args)
 
     Ddp.accumulate = failing
     loop.run_step = failing_step

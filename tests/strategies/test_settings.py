@@ -76,7 +76,7 @@ def test_a_deepspeed_config_that_differs_is_refused(safetrain, job, own, fix):
 
 
 def record_engines(rank):
-    """Leaves in a file what share of the weights each new engine holds on this rank, and DeepSpeed's bucket size."""
+    """Leaves in a file what share of the weights each new strategy holds on this rank, and DeepSpeed's bucket size."""
     for kind in (Fsdp, Zero):
 
         def recording(self, model, *args, original=kind.__init__):
@@ -87,7 +87,7 @@ def record_engines(rank):
                 for each in model.parameters()
             ]
             bucket = self._engine.zero_reduce_bucket_size() if isinstance(self, Zero) else None
-            Path(f"engine{rank}.json").write_text(json.dumps([sum(each.numel() for each in local) / whole, bucket]))
+            Path(f"strategy{rank}.json").write_text(json.dumps([sum(each.numel() for each in local) / whole, bucket]))
 
         kind.__init__ = recording
 
@@ -107,7 +107,7 @@ def test_each_rank_holds_half_and_a_users_config_reaches_deepspeed(on_ranks, job
 
     assert outcome.config["strategy"]["name"] == ("fsdp" if strategy == "fsdp" else "zero3")
     for rank in (0, 1):
-        share, bucket = json.loads(Path(f"engine{rank}.json").read_text())
+        share, bucket = json.loads(Path(f"strategy{rank}.json").read_text())
         assert (share, bucket) == (pytest.approx(0.5, abs=0.01), None if strategy == "fsdp" else 1234)
 
 

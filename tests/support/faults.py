@@ -19,9 +19,9 @@ from safetrain.training import loop
 
 @dataclass
 class RaiseInForward:
-    """The guilty ranks raise in their nth forward pass that trains, and leave the time in a file."""
+    """The faulty ranks raise in their nth forward pass that trains, and leave the time in a file."""
 
-    guilty: tuple
+    faulty: tuple
     nth: int
     stamp: os.PathLike
 
@@ -32,13 +32,13 @@ class RaiseInForward:
             calls.extend([None] * torch.is_grad_enabled())
             if len(calls) == self.nth and torch.is_grad_enabled():
                 self.stamp.write_text(str(time.time()))
-                self.strike()
+                self.inject()
             return original(task, model, batch)
 
-        if rank in self.guilty:
+        if rank in self.faulty:
             BaseTask.loss_terms = loss_terms
 
-    def strike(self):
+    def inject(self):
         raise RuntimeError("planted fault")
 
 
@@ -46,17 +46,17 @@ class RaiseInForward:
 class SignalInForward(RaiseInForward):
     number: int = signal.SIGKILL
 
-    def strike(self):
+    def inject(self):
         os.kill(os.getpid(), self.number)
 
 
 class SleepInForward(RaiseInForward):
-    def strike(self):
+    def inject(self):
         time.sleep(3600)
 
 
 class BarrierInForward(RaiseInForward):
-    def strike(self):
+    def inject(self):
         dist.barrier()
 
 
@@ -64,7 +64,7 @@ class BarrierInForward(RaiseInForward):
 class WorkInForward(RaiseInForward):
     seconds: float = 6
 
-    def strike(self):
+    def inject(self):
         end = time.monotonic() + self.seconds
         while time.monotonic() < end:
             sum(range(1000))
@@ -74,11 +74,11 @@ class WorkInForward(RaiseInForward):
 class OnRank:
     """Calls a module-level function on one rank."""
 
-    guilty: int
+    faulty: int
     change: object
 
     def __call__(self, rank):
-        if rank == self.guilty:
+        if rank == self.faulty:
             self.change()
 
 
@@ -104,7 +104,7 @@ def prepare_slowly():
     original = stages.prepare_rows
 
     def prepare_rows(*args):
-        WorkInForward((), 0, None).strike()
+        WorkInForward((), 0, None).inject()
         return original(*args)
 
     stages.prepare_rows = prepare_rows
@@ -138,23 +138,23 @@ def write_into_layer_outputs(rank):
 
 @dataclass
 class AtStep:
-    """`strike` happens on the guilty ranks in the given step of the run itself, and not in the dry run."""
+    """`inject` happens on the faulty ranks in the given step of the run itself, and not in the dry run."""
 
-    guilty: tuple
+    faulty: tuple
     step: int
 
     def __call__(self, rank, patch=setattr):
-        plain, terms, struck = loop.run_step, BaseTask.loss_terms, []
+        plain, terms, injected = loop.run_step, BaseTask.loss_terms, []
 
         def loss_terms(task, model, batch):
             found = terms(task, model, batch)
-            return found if struck else struck.append(None) or self.strike(found)
+            return found if injected else injected.append(None) or self.inject(found)
 
-        def run_step(job, engine, step, *args):
+        def run_step(job, strategy, step, *args):
             patch(BaseTask, "loss_terms", loss_terms if step == self.step else terms)
-            return plain(job, engine, step, *args)
+            return plain(job, strategy, step, *args)
 
-        if rank in self.guilty:
+        if rank in self.faulty:
             patch(loop, "run_step", run_step)
 
 
@@ -162,26 +162,26 @@ class AtStep:
 class SignalAtStep(AtStep):
     numbers: tuple = (signal.SIGKILL,)
 
-    def strike(self, terms):
+    def inject(self, terms):
         for number in self.numbers:
             os.kill(os.getpid(), number)
         return terms
 
 
 class NanLoss(AtStep):
-    def strike(self, terms):
+    def inject(self, terms):
         return {name: term + torch.nan for name, term in terms.items()}
 
 
 class NanGradient(AtStep):
-    def strike(self, terms):
+    def inject(self, terms):
         return {name: term + (term * 0).sqrt() for name, term in terms.items()}
 
 
 class OutOfMemory(AtStep):
     """In the middle of the backward pass."""
 
-    def strike(self, terms):
+    def inject(self, terms):
         def fail(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
@@ -215,16 +215,16 @@ def on_file_operations(folder, act):
 
 
 class HangInBackward(AtStep):
-    def strike(self, terms):
+    def inject(self, terms):
         terms["labels"].register_hook(lambda _: time.sleep(3600))
         return terms
 
 
 @dataclass
 class SignalAfterStep:
-    """For any task: the guilty ranks get the signal as that step ends."""
+    """For any task: the faulty ranks get the signal as that step ends."""
 
-    guilty: tuple
+    faulty: tuple
     step: int
     number: int
 
@@ -233,7 +233,7 @@ class SignalAfterStep:
 
         def run_step(job, strategy, step, *args):
             result = plain(job, strategy, step, *args)
-            if step == self.step and rank in self.guilty:
+            if step == self.step and rank in self.faulty:
                 os.kill(os.getpid(), self.number)
             return result
 

@@ -29,12 +29,12 @@ def count_syncs(rank):
 
     run_step = loop.run_step
 
-    def counting(job, engine, step, *args):
+    def counting(job, strategy, step, *args):
         if step == 3:
             record = {"syncs": Counter(gpu_tensors.syncs), "micro_batches": len(job.step_batches(2))}
             Path(f"syncs{rank}.json").write_text(json.dumps(record))
         gpu_tensors.syncs.clear()
-        return run_step(job, engine, step, *args)
+        return run_step(job, strategy, step, *args)
 
     loop.run_step = counting
 

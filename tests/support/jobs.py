@@ -62,7 +62,7 @@ def images(count, folder="pictures"):
     return folder
 
 
-def sounds(count, folder="sounds", rate=16000):
+def audio_clips(count, folder="audio_clips", rate=16000):
     for i in range(count):
         (path := Path(folder, ["low", "high"][i % 2], f"{i:02}.wav")).parent.mkdir(parents=True, exist_ok=True)
         seconds = np.arange(int(rate * (0.1 + 0.02 * (i % 3)))) / rate
@@ -87,7 +87,7 @@ def queries(count):
 
 
 def transcribed(count):
-    paths = sorted(Path(sounds(count)).rglob("*.wav"))
+    paths = sorted(Path(audio_clips(count)).rglob("*.wav"))
     return [
         {"audio": str(path), "transcription": f"{path.parent.name} {NAMES[i % 4]}".upper()}
         for i, path in enumerate(paths)
@@ -247,14 +247,14 @@ JOBS = {
     "classification": Job("bert", rows.labelled, hf.AutoModelForSequenceClassification, _classify),
     "multilabel": Job("bert", multilabel, hf.AutoModelForSequenceClassification, _choose),
     "regression": Job("llama", measured, hf.AutoModelForSequenceClassification, _measure),
-    "token_classification": Job("speller", tagged, hf.AutoModelForTokenClassification, _tag),
-    "question_answering": Job("speller", questions, hf.AutoModelForQuestionAnswering, _answer),
+    "token_classification": Job("char_bert", tagged, hf.AutoModelForTokenClassification, _tag),
+    "question_answering": Job("char_bert", questions, hf.AutoModelForQuestionAnswering, _answer),
     "masked_lm": Job("roberta", _with_masks, hf.AutoModelForMaskedLM, _fill),
     "causal_lm": Job("llama", chats, hf.AutoModelForCausalLM, _reply),
     "seq2seq": Job("marian", rows.pairs, hf.AutoModelForSeq2SeqLM, _translate),
     "image_classification": Job("vit", images, hf.AutoModelForImageClassification, _look, hf.AutoImageProcessor),
     "audio_classification": Job(
-        "wav2vec2", sounds, hf.AutoModelForAudioClassification, _listen, hf.AutoFeatureExtractor
+        "wav2vec2", audio_clips, hf.AutoModelForAudioClassification, _listen, hf.AutoFeatureExtractor
     ),
     "preference": Job("llama", preferences, hf.AutoModelForCausalLM, _continue),
     "preference-kto": Job("llama", thumbs, hf.AutoModelForCausalLM, _continue),

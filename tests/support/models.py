@@ -125,16 +125,16 @@ def save(folder, model_class, config, with_tokenizer=None):
 
 def save_whisper(folder):
     """It hears one second. Ids after that of `<|notimestamps|>` would be times."""
-    speller = letters("$A")
+    chars = letters("$A")
     marks = ["<|en|>", "<|de|>", "<|transcribe|>", "<|translate|>", "<|notimestamps|>"]
-    speller.add_tokens(marks, special_tokens=True)
-    english, german, transcribe, translate, no_times = speller.convert_tokens_to_ids(marks)
+    chars.add_tokens(marks, special_tokens=True)
+    english, german, transcribe, translate, no_times = chars.convert_tokens_to_ids(marks)
     sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
     sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
     sizes |= {"d_model": 16, "num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 32}
     ids = {"pad_token_id": PAD, "bos_token_id": END, "eos_token_id": END, "decoder_start_token_id": START}
-    config = hf.WhisperConfig(**sizes, **ids, vocab_size=len(speller), begin_suppress_tokens=None, init_std=0.2)
-    save(folder, hf.WhisperForConditionalGeneration, config, speller)
+    config = hf.WhisperConfig(**sizes, **ids, vocab_size=len(chars), begin_suppress_tokens=None, init_std=0.2)
+    save(folder, hf.WhisperForConditionalGeneration, config, chars)
     hf.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(folder)
     hf.GenerationConfig(
         **ids,
@@ -150,8 +150,8 @@ def save_ctc(folder):
     """It makes 200 frames a second, and spells in capitals."""
     vocabulary = {token: at for at, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHILNOWRY'"])}
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
-    speller = hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
-    save(folder, hf.Wav2Vec2ForCTC, wav2vec2_config(vocab_size=len(vocabulary)), speller)
+    chars = hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+    save(folder, hf.Wav2Vec2ForCTC, wav2vec2_config(vocab_size=len(vocabulary)), chars)
     hf.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return folder
 
@@ -165,12 +165,12 @@ IMAGE_TEMPLATE = (
 
 def save_llava(folder, patch_size=8):
     """An image has four features, and as many tokens unless the processor gets another `patch_size`."""
-    speller = letters("<s> $A")
-    speller.add_tokens(["<image>"], special_tokens=True)
+    chars = letters("<s> $A")
+    chars.add_tokens(["<image>"], special_tokens=True)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
     vision = hf.CLIPVisionConfig(**sizes, image_size=16, patch_size=8)
-    text = llama_config(vocab_size=len(speller), tie_word_embeddings=False)
+    text = llama_config(vocab_size=len(chars), tie_word_embeddings=False)
     config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=LETTERS, vision_feature_layer=-1)
     images = hf.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
-    processor = hf.LlavaProcessor(images, speller, patch_size, "default", IMAGE_TEMPLATE, num_additional_image_tokens=1)
+    processor = hf.LlavaProcessor(images, chars, patch_size, "default", IMAGE_TEMPLATE, num_additional_image_tokens=1)
     return save(folder, hf.LlavaForConditionalGeneration, config, processor)

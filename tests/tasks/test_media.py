@@ -46,7 +46,7 @@ def test_split_folders_are_found_and_a_class_may_be_called_train(safetrain, vit)
     assert safetrain("prepare", f"model={vit}", "data=vehicles").report["labels"] == ["light", "train"]
 
 
-@pytest.mark.parametrize(("fixture", "make"), [("vit", jobs.images), ("wav2vec2", jobs.sounds)])
+@pytest.mark.parametrize(("fixture", "make"), [("vit", jobs.images), ("wav2vec2", jobs.audio_clips)])
 def test_a_damaged_file_is_named_even_after_a_clean_scan(safetrain, request, fixture, make):
     command = ["prepare", f"model={request.getfixturevalue(fixture)}", f"data={make(20)}"]
     safetrain(*command).expect(0)
@@ -68,22 +68,22 @@ def test_a_missing_file_is_named_by_its_line(safetrain, vit):
     assert (example["line"], example["detail"]) == (6, "absent.png does not exist")
 
 
-def test_sounds_are_resampled_to_the_models_rate(prepared, wav2vec2):
+def test_audio_clips_are_resampled_to_the_models_rate(prepared, wav2vec2):
     def first(rate):
-        task, train = prepared(f"model={wav2vec2}", f"data={jobs.sounds(2, str(rate), rate)}")
+        task, train = prepared(f"model={wav2vec2}", f"data={jobs.audio_clips(2, str(rate), rate)}")
         return task.example(train, 0, ())["input_values"]
 
     assert first(8000)[100:-100] == pytest.approx(first(16000)[100:-100], abs=0.02)
 
 
-def test_a_sound_too_short_to_mask_trains_and_a_long_one_is_cut(safetrain, tmp_path):
+def test_a_clip_too_short_to_mask_trains_and_a_long_one_is_cut(safetrain, tmp_path):
     config = models.wav2vec2_config(mask_time_prob=0.1, mask_time_length=10)
     folder = models.save(tmp_path / "own", hf.Wav2Vec2Model, config, hf.Wav2Vec2FeatureExtractor())
-    jobs.sounds(6)
-    soundfile.write("sounds/low/short.wav", np.ones((200, 2)) / 2, 16000)
+    jobs.audio_clips(6)
+    soundfile.write("audio_clips/low/short.wav", np.ones((200, 2)) / 2, 16000)
     command = [
         f"model={folder}",
-        "data=sounds",
+        "data=audio_clips",
         "data.validation_fraction=0",
         "data.max_seconds=0.13",
         "train.epochs=1",

@@ -119,8 +119,8 @@ def test_a_reward_model_matches_trl(safetrain):
     assert outcome.report["task"] == "reward"
 
 
-def test_an_encoder_scores_the_prompt_and_an_answer_as_a_pair(safetrain, speller):
-    outcome = safetrain(f"model={speller}", data_of(PAIRS), "train.max_steps=2", "train.lr=1e-2").expect(0)
+def test_an_encoder_scores_the_prompt_and_an_answer_as_a_pair(safetrain, char_bert):
+    outcome = safetrain(f"model={char_bert}", data_of(PAIRS), "train.max_steps=2", "train.lr=1e-2").expect(0)
     Path("new.csv").write_text("prompt,response\nwho?,Ann\n")
 
     [line] = safetrain("predict", f"model={outcome.model}", "data=new.csv").expect(0).predictions

@@ -30,10 +30,10 @@ def test_exact_match_and_f1_are_squads(guess, accepted, scores):
         (rows.write_csv, {"answer": "seven"}),
     ],
 )
-def test_windows_cover_the_context_and_point_at_the_answer(prepared, speller, tmp_path, write, cells):
+def test_windows_cover_the_context_and_point_at_the_answer(prepared, char_bert, tmp_path, write, cells):
     path = write(tmp_path / f"a.{write.__name__[6:]}", [{"question": "7?", "context": CONTEXT, **cells}])
 
-    _, train = prepared(f"model={speller}", f"data={path}", "data.max_length=24", "data.stride=8")
+    _, train = prepared(f"model={char_bert}", f"data={path}", "data.max_length=24", "data.stride=8")
 
     windows, decode = train.column("input_ids").to_pylist(), models.letters().decode
     spans = [decode(ids[a : b + 1]) for ids, (a, b) in zip(windows, train.column("labels").to_pylist(), strict=True)]
@@ -42,12 +42,12 @@ def test_windows_cover_the_context_and_point_at_the_answer(prepared, speller, tm
 
 
 @pytest.mark.parametrize(("start", "detail"), [(1, "it stands at 0"), (99, "is outside it")])
-def test_an_offset_that_misses_its_answer_is_named(safetrain, speller, tmp_path, start, detail):
+def test_an_offset_that_misses_its_answer_is_named(safetrain, char_bert, tmp_path, start, detail):
     data = [
         *jobs.questions(12),
         {"question": "1?", "context": CONTEXT, "answers": {"text": ["one"], "answer_start": [start]}},
     ]
-    command = ["prepare", f"model={speller}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}"]
+    command = ["prepare", f"model={char_bert}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}"]
 
     outcome = safetrain(*command)
 
@@ -56,13 +56,19 @@ def test_an_offset_that_misses_its_answer_is_named(safetrain, speller, tmp_path,
     safetrain(*command, *outcome.pasted("answer-span-invalid")).expect(0)
 
 
-def test_a_model_learns_to_answer_and_to_abstain(safetrain, speller, tmp_path):
+def test_a_model_learns_to_answer_and_to_abstain(safetrain, char_bert, tmp_path):
     data = [
         {"question": "who?", "context": f"{'so ' * (i % 9)}{'Q' if i % 2 else 'no'} ran", "answer": "Q" * (i % 2)}
         for i in range(18)
     ]
     path = rows.write_csv(tmp_path / "a.csv", data)
-    command = [f"model={speller}", f"data={path}", f"data.validation={path}", "data.max_length=24", "eval.every=99"]
+    command = [
+        f"model={char_bert}",
+        f"data={path}",
+        f"data.validation={path}",
+        "data.max_length=24",
+        "eval.every=99",
+    ]
 
     trained = safetrain(*command, "train.lr=2e-2", "train.max_steps=40").expect(0)
 
@@ -72,11 +78,13 @@ def test_a_model_learns_to_answer_and_to_abstain(safetrain, speller, tmp_path):
     assert trained.report["metrics"]["validation"]["exact_match"] == 1
 
 
-def test_questions_on_one_context_stay_on_one_side(prepared, speller, tmp_path):
+def test_questions_on_one_context_stay_on_one_side(prepared, char_bert, tmp_path):
     data = [{**row, "question": f"who {i}?"} for row in jobs.questions(20) for i in range(3)]
 
     _, train = prepared(
-        f"model={speller}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}", "data.validation_fraction=0.2"
+        f"model={char_bert}",
+        f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}",
+        "data.validation_fraction=0.2",
     )
 
     assert (len(train), len(train.column("text_pair").unique())) == (48, 16)

@@ -27,11 +27,11 @@ def test_an_entity_counts_only_if_type_and_ends_are_right():
     )
 
 
-def test_a_words_first_token_carries_its_tag_and_long_sentences_lose_nothing(prepared, speller, tmp_path):
+def test_a_words_first_token_carries_its_tag_and_long_sentences_lose_nothing(prepared, char_bert, tmp_path):
     data = [{"tokens": ["Ann", "", "saw", "Cyril", "x" * 20, "Bo"], "tags": ["B-P", "O", "O", "B-P", "O", "B-P"]}]
 
     task, train = prepared(
-        f"model={speller}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}", "data.max_length=12"
+        f"model={char_bert}", f"data={rows.write_jsonl(tmp_path / 'a.jsonl', data)}", "data.max_length=12"
     )
 
     pairs = zip(*(sum(train.column(name).to_pylist(), []) for name in ("input_ids", "labels")), strict=True)  # noqa: RUF017
@@ -40,9 +40,9 @@ def test_a_words_first_token_carries_its_tag_and_long_sentences_lose_nothing(pre
     assert (len(train), train.lengths("input_ids").max()) == (4, 12)
 
 
-def test_windows_are_scored_and_predicted_as_one_sentence(safetrain, speller, tmp_path):
+def test_windows_are_scored_and_predicted_as_one_sentence(safetrain, char_bert, tmp_path):
     path = rows.write_jsonl(tmp_path / "a.jsonl", data := jobs.tagged(20))
-    command = [f"model={speller}", f"data={path}", f"data.validation={path}", "data.max_length=12", "device=cpu"]
+    command = [f"model={char_bert}", f"data={path}", f"data.validation={path}", "data.max_length=12", "device=cpu"]
     trained = safetrain(*command, "train.lr=2e-2", "train.max_steps=3").expect(0)
 
     lines = safetrain("predict", f"model={trained.model}", f"data={path}", "device=cpu").predictions
@@ -59,10 +59,10 @@ def test_windows_are_scored_and_predicted_as_one_sentence(safetrain, speller, tm
 
 
 @pytest.mark.parametrize(("tags", "code"), [(["O"], "malformed-row"), (["O", "B-LOC"], "label-out-of-range")])
-def test_a_bad_sentence_is_named(safetrain, speller, tmp_path, tags, code):
+def test_a_bad_sentence_is_named(safetrain, char_bert, tmp_path, tags, code):
     path = rows.write_jsonl(tmp_path / "a.jsonl", [*jobs.tagged(9), {"tokens": ["a", "b"], "tags": tags}])
 
-    finding = safetrain(f"model={speller}", f"data={path}", "data.labels=[O,B-PER]").refused(code)
+    finding = safetrain(f"model={char_bert}", f"data={path}", "data.labels=[O,B-PER]").refused(code)
 
     assert [example["line"] for example in finding["examples"]] == [10]
 

@@ -98,10 +98,10 @@ def test_a_step_that_overflows_loss_scaling_is_run_again(safetrain, bert, review
     command = [f"model={bert}", f"data={reviews}", "train.lr=1e-2", "device=cpu", *models.DROPOUT]
     plain, gradient_norm, calls = safetrain(*command), Ddp.gradient_norm, count()
 
-    def overflowing(engine):
+    def overflowing(strategy):
         if next(calls) % 3 == 0:
-            engine.model.classifier.bias.grad[0] = torch.inf
-        return gradient_norm(engine)
+            strategy.model.classifier.bias.grad[0] = torch.inf
+        return gradient_norm(strategy)
 
     monkeypatch.setattr(Ddp, "gradient_norm", overflowing)
     assert "gradient of step 1 is not finite" in safetrain(*command).refused("non-finite-step")["message"]

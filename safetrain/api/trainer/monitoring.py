@@ -171,8 +171,8 @@ class Monitoring(TrainerCallback):
         return [Example("train", row=row, detail="is in that step") for row in sorted(rows)]
 
     def _stop(self, finding: Finding) -> None:
-        guilty = [batch for batch, loss in self._batches if not bool(loss.isfinite().all())]
-        rows = self._rows(guilty or [batch for batch, _ in self._batches])
+        non_finite = [batch for batch, loss in self._batches if not bool(loss.isfinite().all())]
+        rows = self._rows(non_finite or [batch for batch, _ in self._batches])
         self._trainer.model.zero_grad()
         located = replace(finding, count=len(rows) or 1, examples=tuple(rows[:MAX_EXAMPLES]))
         raise SafetrainError(Report([located], status="failed"))

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 import safetrain
-from benchmarks.planted import PLANTED, ROW, ROWS, Planted, classifier, trainer_of, writer
+from benchmarks.planted import PLANTED, ROW, ROWS, Planted, causal_lm, classifier, trainer_of
 from tests.support import models, rows
 from tests.support.models import VOCAB
 
@@ -17,22 +17,22 @@ def guarded(parts, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLANTED)
-def test_each_fault_is_found_before_step_1_and_its_cure_clears_it(name):
+def test_each_fault_is_found_before_step_1_and_its_fix_clears_it(name):
     planted = PLANTED[name]
-    faulty, cured = (safetrain.guard(trainer_of(planted, fault, "out")) for fault in (True, False))
-    faulty.args.max_steps = cured.args.max_steps = 1
+    faulty, fixed = (safetrain.guard(trainer_of(planted, fault, "out")) for fault in (True, False))
+    faulty.args.max_steps = fixed.args.max_steps = 1
 
     if planted.stops:
         with pytest.raises(safetrain.SafetrainError):
             faulty.train()
     else:
         faulty.train()
-    cured.train()
+    fixed.train()
 
     [finding] = [each for each in faulty.safetrain_report.findings if each.severity != "note"]
     assert (finding.code, faulty.state.global_step) == (planted.code, 0 if planted.stops else 1)
     assert planted.row is None or [example.row for example in finding.examples] == [planted.row]
-    assert [each for each in cured.safetrain_report.findings if each.severity != "note"] == []
+    assert [each for each in fixed.safetrain_report.findings if each.severity != "note"] == []
 
 
 def masked_lm(**args):
@@ -65,7 +65,7 @@ def test_a_healthy_guarded_run_ends_with_the_weights_of_an_unguarded_one(args):
 
 
 def test_a_waived_finding_becomes_a_note_and_a_crash_cannot_be_waived():
-    trainer = guarded(writer(label_pad=models.PAD), allow=["padding-in-loss"])
+    trainer = guarded(causal_lm(label_pad=models.PAD), allow=["padding-in-loss"])
 
     trainer.train()
 

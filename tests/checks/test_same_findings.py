@@ -15,7 +15,7 @@ IN_A_ROW = [name for name, each in PLANTED.items() if each.row is not None and n
 TASKS = {"a_multilabel_value_of_2": "multilabel", "a_label_that_is_nan": "regression"}
 
 
-def verdict(findings):
+def codes_and_rows(findings):
     return [(each["code"], each["examples"][0]["split"], each["examples"][0]["row"]) for each in findings]
 
 
@@ -47,6 +47,6 @@ def test_all_three_name_the_same_code_and_row(safetrain, name):
         assert PLANTED[name].stops
 
     expected = [(PLANTED[name].code, list(splits)[-1], PLANTED[name].row)]
-    assert verdict(serious(by_check)) == expected
-    assert verdict(serious(trainer.safetrain_report.to_dict())) == expected
-    assert verdict(serious(by_command)) == expected, json.dumps(serious(by_command), indent=1)
+    assert codes_and_rows(serious(by_check)) == expected
+    assert codes_and_rows(serious(trainer.safetrain_report.to_dict())) == expected
+    assert codes_and_rows(serious(by_command)) == expected, json.dumps(serious(by_command), indent=1)

@@ -13,17 +13,17 @@ pytestmark = pytest.mark.slow
 PROMPTLY = 15
 
 
-@pytest.mark.parametrize("guilty", [(0,), (1,), (0, 1)])
-def test_a_failure_in_the_dry_run_stops_a_peer_inside_its_all_reduce(on_ranks, bert, reviews, tmp_path, guilty):
-    fault = RaiseInForward(guilty, nth=2, stamp=tmp_path / "stamp")
+@pytest.mark.parametrize("faulty", [(0,), (1,), (0, 1)])
+def test_a_failure_in_the_dry_run_stops_a_peer_inside_its_all_reduce(on_ranks, bert, reviews, tmp_path, faulty):
+    fault = RaiseInForward(faulty, nth=2, stamp=tmp_path / "stamp")
 
     outcome = on_ranks(f"model={bert}", f"data={reviews}", "device=cpu", prepare=fault)
 
     assert time.time() - float(fault.stamp.read_text()) < PROMPTLY
-    assert outcome.refused("rank-failed")["ranks"] == list(guilty)
-    assert [rank["rank"] for rank in outcome.report["ranks"] if rank["dry_run"] == "failed"] == list(guilty)
+    assert outcome.refused("rank-failed")["ranks"] == list(faulty)
+    assert [rank["rank"] for rank in outcome.report["ranks"] if rank["dry_run"] == "failed"] == list(faulty)
     assert outcome.output.count("planted fault") == 1
-    assert ("(on ranks 0, 1)" if len(guilty) == 2 else f"(on rank {guilty[0]})") in outcome.output
+    assert ("(on ranks 0, 1)" if len(faulty) == 2 else f"(on rank {faulty[0]})") in outcome.output
 
 
 def test_a_failure_in_mid_run_stops_every_rank(on_ranks, bert, reviews, tmp_path):

@@ -101,14 +101,14 @@ def ours_while_training(work, folder):
     run_step = loop.run_step
     peaks = []
 
-    def watched_step(job, engine, step, *args):
+    def measured_step(job, strategy, step, *args):
         if step == 2:
             _reset_peak(work.device)
-        result = run_step(job, engine, step, *args)
+        result = run_step(job, strategy, step, *args)
         peaks.append(_peak(work.device))
         return result
 
-    loop.run_step = watched_step
+    loop.run_step = measured_step
     return ours(work, folder) | {"peak": peaks[-1]}
 
 
