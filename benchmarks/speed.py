@@ -36,7 +36,7 @@ COLUMNS = (
     "Difference, with its 95% interval",
 )
 # Each of the peer's settings is timed on one in so many steps of the epoch.
-SAMPLED_STEPS = 7
+SAMPLED_STEPS = 9
 START_UP_REPEATS = 5
 
 

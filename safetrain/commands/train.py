@@ -90,8 +90,6 @@ def train(session: Session) -> None:
     checkpoints.remove_unwanted()
     if session.world.is_main:
         folder.write("model/README.md", [model_card(job, session.reporter.report, facts)])
-    for line in how_to_load(folder.path / "model", job.task.head, job.config):
-        session.reporter.say(line)
     session.reporter.finished_record = {
         "planned": job.plan.steps,
         "patience": job.config.eval.patience,
@@ -196,6 +194,8 @@ def _assess(session: Session, preflight: Preflight, loop: Loop, exported: int) -
     if job.config.eval.before and has_meaningful_start(preflight) and _has_time(loop, report, "scores before training"):
         assessment.score_start()
     loop.strategy.close()
+    for line in how_to_load(session.folder.path / "model", job.task.head, job.config):
+        session.reporter.say(line)
     assessment.report()
     if report.thresholds:
         name = f"model/{PREPROCESSING_FILE}"

@@ -86,7 +86,8 @@ class Report:
         score = f"{name} {format_score(self.metrics[split].get(name))}"
         score += f" (95% interval {format_interval(interval)})" if interval else ""
         others = self.baselines.get(split, {}).items()
-        return "; ".join([score, *(f"{rule} {format_score(own[name])}" for rule, own in others if name in own)])
+        baselines = ", ".join(f"{rule} {format_score(own[name])}" for rule, own in others if name in own)
+        return f"{score}; baselines: {baselines}" if baselines else score
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -52,15 +52,6 @@ class QuantizedLinear(nn.Module):
         weight, state = functional.quantize_4bit(matrix.float(), blocksize=_BLOCK, quant_type=kind)
         return cls(layer, kind, weight, state.absmax)
 
-    @classmethod
-    def empty(cls, layer: Any, kind: str) -> "QuantizedLinear":
-        """One of the right size, to count memory with."""
-        matrix = _matrix(layer)
-        if kind == "int8":
-            return cls(layer, kind, torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix)))
-        count = matrix.numel()
-        return cls(layer, kind, torch.empty(-(-count // 2), 1, dtype=torch.uint8), torch.empty(-(-count // _BLOCK)))
-
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         scales = self.scales.view(torch.float32)
         if self.kind == "int8":
@@ -76,6 +67,24 @@ class QuantizedLinear(nn.Module):
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
         output: Tensor = _Product.apply(inputs.to(dtype), self)  # type: ignore[no-untyped-call]
         return output if self.bias is None else output + self.bias.to(dtype)
+
+
+class EmptyQuantizedLinear(QuantizedLinear):
+    """One of the right size, to count memory with. It needs no bitsandbytes."""
+
+    def __init__(self, layer: Any, kind: str) -> None:
+        matrix = _matrix(layer)
+        count = matrix.numel()
+        if kind == "int8":
+            weight = torch.empty(matrix.shape, dtype=torch.int8)
+            scales = torch.empty(len(matrix))
+        else:
+            weight = torch.empty(-(-count // 2), 1, dtype=torch.uint8)
+            scales = torch.empty(-(-count // _BLOCK))
+        super().__init__(layer, kind, weight, scales)
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.new_empty((self.out_features, self.in_features), dtype=dtype)
 
 
 class _Product(torch.autograd.Function):

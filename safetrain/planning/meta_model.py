@@ -15,7 +15,7 @@ from safetrain.models.hub import HfModel
 from safetrain.models.layers import stacked_layers
 from safetrain.models.mapped import HALF
 from safetrain.models.probing.copying import with_same_weights
-from safetrain.models.quantization import QuantizedLinear, quantizable
+from safetrain.models.quantization import EmptyQuantizedLinear, quantizable
 from safetrain.models.randomness import random_state_kept
 from safetrain.models.weights import set_up_training
 from safetrain.tasks.core.base import BaseTask
@@ -71,7 +71,7 @@ def quantized(model: HfModel, kind: str) -> HfModel:
     model = with_same_weights(model)
     with torch.device("meta"):
         for name, layer in quantizable(model).items() if kind != "none" else ():
-            model.set_submodule(name, QuantizedLinear.empty(layer, kind))
+            model.set_submodule(name, EmptyQuantizedLinear(layer, kind))
     return model
 
 

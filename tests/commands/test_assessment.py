@@ -175,3 +175,13 @@ def test_a_failure_in_the_last_step_of_reporting_does_not_fail_the_run(safetrain
 
     assert (run.status, run.report["status"], (run.model / "README.md").exists()) == (0, "finished", True)
     assert "no intervals or baselines: ZeroDivisionError" in run.output
+
+
+def test_a_class_that_is_never_predicted_is_named(safetrain, trainable_bert):
+    train = [*rows.labelled(60, ("ham", "spam")), {"text": "w9 w9", "label": "eggs"}]
+    files = [f"data={rows.write_csv(Path('a.csv'), train)}"]
+    files += [f"data.validation={rows.write_csv(Path('b.csv'), rows.labelled(12, seed=1))}"]
+
+    outcome = safetrain(f"model={trainable_bert}", *files, "train.lr=1e-2", "train.max_steps=20").expect(0)
+
+    assert "never predicted, although validation rows have them: eggs\n" in outcome.output

@@ -1,6 +1,8 @@
 """`safetrain plan`, and what the other commands do with its estimate. No model here has a file of weights."""
 
+import importlib
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,7 +50,10 @@ def test_a_plan_counts_the_run_and_its_best_option_can_be_pasted(safetrain, job)
     assert (pasted["fits"], pasted["device_bytes"]) == (True, best["device_bytes"])
 
 
-def test_one_small_gpu_and_little_main_memory_leave_only_qlora(safetrain, job):
+def test_one_small_gpu_and_little_main_memory_leave_only_qlora(safetrain, job, monkeypatch):
+    importlib.import_module("peft.tuners.lora.bnb")  # peft remembers that bitsandbytes is installed.
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # A plan does not need the extra.
+
     plan = plan_of(safetrain("plan", *job, "plan.gpus=1", "plan.gpu_memory=12GB", "plan.host_memory=8GB"))
 
     assert plan["options"]

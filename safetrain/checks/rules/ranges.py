@@ -80,7 +80,9 @@ class InTable(Rule):
             return None
         wrong = values < 0 if self.below else values >= self.bound.limit
         rows, places = cells.first_in_each_row(wrong if self.ignored is None else wrong & (values != self.ignored))
-        return self.violation(rows, values[places], places - cells.offsets[rows], int(values.max()))
+        is_single = cells.offsets[rows + 1] - cells.offsets[rows] == 1
+        positions = np.where(is_single, -1, places - cells.offsets[rows])  # A row's only value needs no position.
+        return self.violation(rows, values[places], positions, int(values.max()))
 
     def cause(self) -> Cause:
         code, value, table = _KINDS.get(self.role, ("index-out-of-range", f"value in {self.column}", "table"))
@@ -97,7 +99,8 @@ class InTable(Rule):
         return row_cause(code, f"a negative {value}", why, "keep -100 to the labels, and pad inputs with the pad id")
 
     def detail(self, value: int, context: int) -> str:
-        return f"has {value} at position {context}; the table has {self.bound.limit} ids, 0 to {self.bound.limit - 1}"
+        place = f" at position {context}" if context >= 0 else ""
+        return f"has {value}{place}; the model takes 0 to {self.bound.limit - 1}"
 
 
 @dataclass(frozen=True)

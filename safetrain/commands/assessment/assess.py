@@ -114,6 +114,8 @@ class Assessment:
         if split == next(iter(self.after)):
             report = self.session.reporter.report
             review.review(report, job, evaluation, answers)
+            for line in review.never_predicted(report):
+                self.session.reporter.say(line)
             start = self.before.get(split)
             before = (
                 review.generated_texts(start, review.with_verdicts(job, start, records)) if start and generated else []

@@ -9,7 +9,7 @@ import numpy as np
 
 from safetrain.commands.assessment.records import Record
 from safetrain.findings import Report
-from safetrain.findings.text import abridged
+from safetrain.findings.text import abridged, listed
 from safetrain.tasks.classification import Classification
 from safetrain.tasks.core.base import Answer
 from safetrain.tasks.metrics.classes import best_threshold, calibration
@@ -20,6 +20,7 @@ from safetrain.training.job import Job
 from safetrain.training.scoring import Evaluation
 
 _MISTAKES = 20
+_FEWEST_OF_A_LOST_CLASS = 3
 _ANSWERS = 64
 _SHOWN_CHARACTERS = 400
 _ANSWER_CHARACTERS = 1500
@@ -51,6 +52,16 @@ def review(report: Report, job: Job, evaluation: Evaluation, answers: Answered) 
         report.thresholds = {name: best_threshold(*own) for name, *own in columns}
     if evaluation.split != "validation":
         report.thresholds = {}
+
+
+def never_predicted(report: Report) -> list[str]:
+    """A line that names such classes, if there are any. A good overall score can hide a small class that is lost."""
+    given = {cell["given"] for cell in report.confusion}
+    expected: Counter[str] = Counter()
+    for cell in report.confusion:
+        expected[cell["expected"]] += cell["count"]
+    lost = [name for name, count in expected.most_common() if name not in given and count >= _FEWEST_OF_A_LOST_CLASS]
+    return [f"never predicted, although {report.reviewed} rows have them: {listed(lost, 8)}"] if lost else []
 
 
 def _review_classes(report: Report, task: Classification, job: Job, evaluation: Evaluation) -> None:

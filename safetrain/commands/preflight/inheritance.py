@@ -46,7 +46,7 @@ def inheritance_note(settings: Mapping[str, Any]) -> list[Finding]:
     if not settings:
         return []
     typed = " ".join(override(key, value) for key, value in settings.items())
-    message = f"the model was trained with these settings, which are kept: {typed}"
+    message = f"these settings are taken over from the model's own training: {typed}"
     return [Finding("settings-inherited", "note", message, "nothing, or set any of them yourself")]
 
 

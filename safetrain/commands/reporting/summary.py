@@ -117,7 +117,7 @@ def describe_steps(job: Job) -> str:
     config = job.config
     plan = job.plan
     epochs = f"{plan.steps / plan.steps_per_epoch:,.2f}".rstrip("0").rstrip(".")
-    length = f"{plan.steps:,} of {counted(plan.batch_size, 'row')} ({epochs} epoch{'s' * (epochs != '1')})"
+    length = f"{plan.steps:,}, with {counted(plan.batch_size, 'row')} each ({epochs} epoch{'s' * (epochs != '1')})"
     optimizer = config.optimizer.get("_target_", config.train.optimizer)
     return f"{length}; {optimizer}, lr {config.train.lr:g}, {config.train.schedule}"
 
