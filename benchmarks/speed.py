@@ -28,15 +28,15 @@ COLUMNS = (
     "Workload",
     "Target",
     "The peer's fastest setting",
-    "Whole run",
+    "Whole run, times as fast",
     "Seconds, ours and the peer's",
-    "A steady step",
-    "Peak memory",
+    "A step, times as fast",
+    "Our peak memory, to the peer's",
     "Score, ours and the peer's",
     "Difference, with its 95% interval",
 )
 # Each of the peer's settings is timed on one in so many steps of the epoch.
-SAMPLED_STEPS = 9
+SAMPLING_STRIDE = 9
 START_UP_REPEATS = 5
 
 
@@ -46,7 +46,7 @@ def ratio(above, below):
 
 
 def fastest_setting(commands):
-    costs = {name: commands.seconds_a_token(name, SAMPLED_STEPS) for name in commands.work.peer_settings}
+    costs = {name: commands.seconds_a_token(name, SAMPLING_STRIDE) for name in commands.work.peer_settings}
     print({name: f"{1000 * cost:.3f} ms a token" for name, cost in costs.items()}, file=sys.stderr)
     return min(costs, key=costs.get)
 

@@ -15,8 +15,6 @@ from safetrain.scores.stored import ScoredRun
 from tests.support.programs import free_port
 
 PEER = Path(__file__).with_name("peer.py")
-# The first steps warm the allocator and the kernels up.
-WARM_UP_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Commands:
-    """Both sides write to `folder`. They share no cache, and each run starts with an empty one."""
+    """Both sides write to `folder`. Each whole run starts with an empty cache."""
 
     work: Workload
     files: list
@@ -95,7 +93,7 @@ class Commands:
         whole = time.perf_counter() - started
         if any(status for _, status, _ in ended):
             sys.exit(log.read_text())
-        steady = self._step_seconds()[WARM_UP_STEPS:]
+        steady = self._step_seconds()[1:]  # The first step warms the allocator and the kernels up.
         return Timing(whole, sum(steady) / len(steady), 1024 * max(usage.ru_maxrss for _, _, usage in ended))
 
     def _step_seconds(self):

@@ -89,14 +89,16 @@ WORKLOADS = {
     "classification": CLASSIFICATION,
     "masked": Workload(
         "masked_lm",
-        "google/bert_uncased_L-2_H-128_A-2",
+        # Its head and its layers are of like size, as in roberta-base. The head starts untrained on both sides.
+        "sentence-transformers/all-MiniLM-L6-v2",
         _wikitext,
-        batch_size=16,
+        batch_size=8,
         steps=100,
-        validation_rows=200,
+        validation_rows=160,
         lr=5e-4,
         metric="loss",
         peer_settings=TRAINER,
+        max_length=96,
     ),
     "completion": Workload(
         "causal_lm",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 
-def has_dropout(model: nn.Module) -> bool:
+def uses_dropout(model: nn.Module) -> bool:
     return any(getattr(module, name) for module, name in _rates(model))
 
 

@@ -28,4 +28,6 @@ def largest_layer(model: nn.Module) -> int:
 def is_causal(model: nn.Module) -> bool:
     """Whether its attention says that a token sees only those before it."""
     flags = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
-    return bool(flags) and all(flags)
+    # A config can make a decoder bidirectional, and its modules do not say so.
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    return bool(flags) and all(flags) and all(getattr(config, "is_causal", None) is not False for config in configs)

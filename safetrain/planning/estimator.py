@@ -154,7 +154,7 @@ class Estimator:
         """Returns the fast paths that a run would verify, less those that are certain to fail there."""
         task = self.job.task
         found = paths.install(model, task, config.updated({"device": "cpu", "train.compile": False}))
-        found = found.for_most_memory(task)
+        found = found.without_chance_savings(task)
         if getattr(task.spec.config, "output_router_logits", False):
             return FastPaths()
         return replace(found, padding_free=False, sparse_last_layer=False) if config.train.compile else found

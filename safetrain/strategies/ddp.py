@@ -54,9 +54,9 @@ class Ddp(NativeStrategy):
             self.optimizer = make_optimizer(model)
 
     def _sparse_lookups(self) -> SparseLookups | None:
-        """For the largest table that no bucket holds. On a GPU a sparse gradient would make the host wait."""
+        """For the largest table, unless DDP all-reduces it. On a GPU a sparse gradient would make the host wait."""
         hardware = self.hardware
-        if hardware.device.type != "cpu" or len(hardware.replicas) > 1 or not self.options.trains:
+        if hardware.device.type != "cpu" or len(hardware.replicas) > 1 or not self.options.sparse_lookups:
             return None
         tables = trained_embeddings(self.model) if hardware.world.size == 1 else self._embeddings
         return SparseLookups(self.model, max(tables, key=len)) if tables else None

@@ -45,17 +45,19 @@ class SparseLookups:
         self._weight = weight
         self._gradient: Tensor | None = None
         self._hook = weight.register_hook(self._on_gradient)
-        for module in model.modules():
-            if isinstance(module, nn.Embedding) and module.weight is weight:
-                module.sparse = not module.scale_grad_by_freq
+        self._modules = [each for each in model.modules() if isinstance(each, nn.Embedding) and each.weight is weight]
+        for module in self._modules:
+            module.sparse = not module.scale_grad_by_freq
 
     def _on_gradient(self, gradient: Tensor | None) -> None:
-        """That of a tied table arrives dense, as the sum of its head's and its lookups'."""
+        """Gives a sparse gradient a dense one to be added to. That of a tied table arrives dense already."""
         if gradient is not None and gradient.is_sparse and self._weight.grad is None:
             if self._gradient is None:
                 self._gradient = torch.empty_like(self._weight)
             self._weight.grad = self._gradient.zero_()
 
     def close(self) -> None:
+        for module in self._modules:
+            module.sparse = False
         self._hook.remove()
         self._gradient = None

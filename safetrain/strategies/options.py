@@ -16,6 +16,8 @@ class StrategyOptions:
     hybrid: bool = False
     # Otherwise there is no optimizer, and no gradient to exchange.
     trains: bool = True
+    # Whether lookups may have sparse gradients, which a user's own hooks would not expect.
+    sparse_lookups: bool = False
 
     @property
     def zero_stage(self) -> int:

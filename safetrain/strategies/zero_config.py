@@ -43,7 +43,11 @@ def read_own(config: Config) -> Json:
 def strategy_options(config: Config, trains: bool = True) -> StrategyOptions:
     strategy = config.strategy
     own = read_own(config)
-    return StrategyOptions(strategy.name, strategy.offload, config.train.max_grad_norm, own, strategy.hybrid, trains)
+    has_own_code = config.callbacks or config.model.target or config.model.trust_remote_code or "." in config.task
+    sparse_lookups = trains and config.train.fast_paths and not has_own_code
+    return StrategyOptions(
+        strategy.name, strategy.offload, config.train.max_grad_norm, own, strategy.hybrid, trains, sparse_lookups
+    )
 
 
 def conflicts(config: Config, hardware: Hardware) -> list[Finding]:

@@ -45,7 +45,7 @@ def dry_run_steps(job: Job, strategy: Strategy) -> tuple[list[Finding], float]:
     tell = job.tell
     job.tell = lambda found: tell([each for each in found if each.code != "non-finite-step"])
     fast = job.fast
-    for step, paths in ((1, fast), (job.largest_step, fast.for_most_memory(job.task))):
+    for step, paths in ((1, fast), (job.largest_step, fast.without_chance_savings(job.task))):
         job.fast = paths
         started = time.perf_counter()
         result = run_step(job, strategy, step, before_update=lambda: unused.append(set(strategy.unused_parameters())))

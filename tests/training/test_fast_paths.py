@@ -1,6 +1,7 @@
 """Each fast path gives the gradient of the plain padded batch, or is switched off."""
 
 import random
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,9 +15,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from safetrain.config.schema import Config
 from safetrain.tasks.core.batch import Batch
 from safetrain.training import prefetcher
-from safetrain.training.fast_paths import chunked_loss, paths
+from safetrain.training.fast_paths import chunked_loss, packing, paths
 from safetrain.training.fast_paths.paths import FastPaths
 from safetrain.training.fast_paths.registries import sdpa_wrapped
+from safetrain.training.fast_paths.shared_prefixes import DistinctTokens
 from tests.support import models, rows
 from tests.support.reference import padded
 
@@ -37,7 +39,6 @@ MODELS = {
 class PlainTask:
     uses_models_loss = True
     suits_fast_paths = True
-    has_dropout = True
     purpose, labelled, input_names = "train", True, ("input_ids", "attention_mask")
     has_decoder_labels, head = False, SimpleNamespace(labels_per_token=True, reads_text=True, is_lm_head=True)
 
@@ -147,6 +148,38 @@ def test_a_system_prompt_is_computed_once_unless_dropout_would_differ(safetrain,
         assert [each["grad_norm"] for each in fast.steps] == pytest.approx(
             [each["grad_norm"] for each in plain.steps], rel=1e-5
         )
+
+
+@sdpa_wrapped()
+def test_rows_whose_tokens_add_up_to_the_batchs_width_are_packed_once():
+    """A replica of DataParallel gets short rows at the width of the whole batch."""
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(**MODELS["gpt2"][1])).eval()
+    paths.install(model, PlainTask(True), Config(model={"name": "m"}, data={"path": "d"}))
+    table = [{"input_ids": ids, "labels": ids} for ids in ([*range(5, 25)], [*range(30, 40)], [*range(40, 50)])]
+    batch = Batch(padded(table), np.arange(3), {}, np.array([20, 10, 10])).part(np.array([1, 2]))
+
+    bound = FastPaths(padding_free=True).bind(PlainTask(True), model, batch, call_cost=2)
+
+    torch.testing.assert_close(bound(**batch.inputs, use_cache=False).loss, model(**batch.inputs).loss)
+
+
+def test_the_gradients_of_a_prefixs_many_copies_are_summed_in_fp32():
+    lengths = np.ones(1024, np.int64)
+    layout = packing.Packing.of(lengths, 1, torch.device("cpu"), 0, None)
+    layout = replace(layout, distinct=DistinctTokens.of(np.zeros((1024, 1), np.int64), lengths))
+    token = torch.ones(1, 2, dtype=torch.bfloat16, requires_grad=True)
+
+    layout.with_copies(token).sum().backward()
+
+    assert token.grad.tolist() == [[1024, 1024]]  # In bf16, 256 + 1 is 256.
+
+
+def test_a_decoder_that_is_made_bidirectional_shares_no_prompt():
+    config = Config(model={"name": "m"}, data={"path": "d"})
+    causal, bidirectional = (hf.LlamaForCausalLM(hf.LlamaConfig(**GROUPED, is_causal=each)) for each in (True, False))
+
+    assert paths.install(causal, PlainTask(True), config).shared_prefixes
+    assert not paths.install(bidirectional, PlainTask(True), config).shared_prefixes
 
 
 def test_rows_with_inputs_of_their_own_share_no_prompt():

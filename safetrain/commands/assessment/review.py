@@ -20,7 +20,7 @@ from safetrain.training.job import Job
 from safetrain.training.scoring import Evaluation
 
 _MISTAKES = 20
-_FEWEST_OF_A_LOST_CLASS = 3
+_FEWEST_ROWS_OF_A_CLASS = 3
 _ANSWERS = 64
 _SHOWN_CHARACTERS = 400
 _ANSWER_CHARACTERS = 1500
@@ -55,12 +55,12 @@ def review(report: Report, job: Job, evaluation: Evaluation, answers: Answered) 
 
 
 def never_predicted(report: Report) -> list[str]:
-    """A line that names such classes, if there are any. A good overall score can hide a small class that is lost."""
+    """Returns a line about the classes that no row was given, which a good overall score can hide."""
     given = {cell["given"] for cell in report.confusion}
     expected: Counter[str] = Counter()
     for cell in report.confusion:
         expected[cell["expected"]] += cell["count"]
-    lost = [name for name, count in expected.most_common() if name not in given and count >= _FEWEST_OF_A_LOST_CLASS]
+    lost = [name for name, count in expected.most_common() if name not in given and count >= _FEWEST_ROWS_OF_A_CLASS]
     return [f"never predicted, although {report.reviewed} rows have them: {listed(lost, 8)}"] if lost else []
 
 

@@ -86,6 +86,8 @@ class BaseTask(ABC):
     # Whether a batch that is cut short, to verify or to plan with, still runs.
     can_be_cropped: ClassVar[bool] = True
     has_dropout: ClassVar[bool] = True
+    # Whether the sequences of one row always begin alike.
+    sequences_share_a_prompt: ClassVar[bool] = False
     takes_row_weights: ClassVar[bool] = True
     generates: ClassVar[bool] = False
     # Whether each step begins with `run_first_pass` and `couple_step`.

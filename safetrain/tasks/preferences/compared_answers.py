@@ -35,6 +35,7 @@ class ComparedAnswers(SeveralSequences):
 
     prefixes = PREFIXES
     has_dropout = False
+    sequences_share_a_prompt = True
     # Whether each answer of a pair is a row of its own.
     unpairs = False
 

@@ -81,7 +81,11 @@ class Packing:
         return value.expand(rows, *value.shape[1:]).flatten(0, 1).index_select(0, places)[None]
 
     def with_copies(self, tokens: Tensor) -> Tensor:
-        return tokens.index_select(0, self.distinct.copies) if self.distinct else tokens
+        if self.distinct is None:
+            return tokens
+        # The backward pass adds up a gradient from each copy, which half precision cannot do for hundreds.
+        source = tokens.float() if tokens.requires_grad else tokens
+        return source.index_select(0, self.distinct.copies).to(tokens.dtype)
 
     def without_copies(self, tokens: Tensor) -> Tensor:
         return tokens.index_select(0, self.distinct.firsts) if self.distinct else tokens
@@ -109,7 +113,13 @@ def _pack(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     packing = kwargs.get(KEYWORD)
     if packing is None:
         return None
-    return packing.packed(args), {name: packing.packed(value) for name, value in kwargs.items()}
+    hidden = args[0] if args else kwargs.get("hidden_states")
+
+    def packed(value: Any) -> Any:
+        # Hidden states that are packed already may happen to be as long as the batch is wide.
+        return value if value is hidden and isinstance(value, Tensor) and len(value) == 1 else packing.packed(value)
+
+    return tuple(map(packed, args)), {name: packed(value) for name, value in kwargs.items()}
 
 
 def _unpack(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:

@@ -13,12 +13,11 @@ from torch import nn
 
 from safetrain.config.schema import Config
 from safetrain.data.rows import Ints
-from safetrain.models.dropout import has_dropout
+from safetrain.models.dropout import uses_dropout
 from safetrain.models.hub import HfModel
 from safetrain.models.layers import is_causal, stacked_layers
 from safetrain.tasks.core.base import BaseTask
-from safetrain.tasks.core.batch import IGNORED, Batch, to_device
-from safetrain.tasks.core.several import SeveralSequences
+from safetrain.tasks.core.batch import FIRST_PASS, IGNORED, Batch, to_device
 from safetrain.training.fast_paths import last_layer, masks, packing, target_head
 from safetrain.training.fast_paths.chunked_loss import LogitTransform
 from safetrain.training.fast_paths.shared_prefixes import DistinctTokens
@@ -27,8 +26,8 @@ from safetrain.training.fast_paths.shared_prefixes import DistinctTokens
 _PACKING_COST = 1 / 8
 # Above this share of the tokens, picking them costs more than it saves.
 _MOST_SELECTED = 2 / 3
-# Likewise for the tokens that are left when each shared prefix is counted once.
-_MOST_DISTINCT = 15 / 16
+# Shared prefixes are worth their copying if they save this share of the tokens, or as many as a call costs.
+_LEAST_SHARED = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,9 @@ class FastPaths:
     host_masks: bool = False
     logit_transform: LogitTransform = field(default_factory=LogitTransform)
 
-    def for_most_memory(self, task: BaseTask) -> "FastPaths":
-        """The sequences of one row always share their prompt. Other rows may do so in one batch and not in the next."""
-        return replace(self, shared_prefixes=self.shared_prefixes and isinstance(task, SeveralSequences))
+    def without_chance_savings(self, task: BaseTask) -> "FastPaths":
+        """For finding the peak of memory. Rows may share a prompt in one batch and not in the next."""
+        return replace(self, shared_prefixes=self.shared_prefixes and task.sequences_share_a_prompt)
 
     def bind(self, task: BaseTask, model: Any, batch: Batch, call_cost: float, poison: bool = False) -> Any:
         """Returns what the task is to call in the model's place, for this batch.
@@ -70,7 +69,9 @@ class FastPaths:
     ) -> packing.Packing | None:
         ids = batch.inputs["input_ids"]
         lengths, has_no_gaps = _extents(batch)
-        distinct = _distinct(batch, lengths, call_cost) if self.shared_prefixes and has_no_gaps else None
+        distinct = distinct_tokens(batch) if self.shared_prefixes else None
+        if distinct and lengths.sum() - len(distinct.places) < min(call_cost, lengths.sum() * _LEAST_SHARED):
+            distinct = None
         computed = len(distinct.places) if distinct else lengths.sum()
         if len(lengths) < 2 or ids.numel() - computed <= call_cost * _PACKING_COST:
             return None
@@ -139,7 +140,7 @@ def install(model: HfModel, task: BaseTask, config: Config) -> FastPaths:
         length_sorted=trains,
         padding_free=bool(layers),
         varlen_attention=bool(layers) and has_flash and not config.train.deterministic,
-        shared_prefixes=bool(layers) and is_causal(model) and not (trains and has_dropout(model)),
+        shared_prefixes=bool(layers) and is_causal(model) and not (trains and uses_dropout(model)),
         labelled_logits=head is not None,
         chunked_loss=type(head) is nn.Linear,
         sparse_last_layer=trains and bool(layers) and last_layer.install(layers[-1]),
@@ -147,12 +148,13 @@ def install(model: HfModel, task: BaseTask, config: Config) -> FastPaths:
     )
 
 
-def _distinct(batch: Batch, lengths: Ints, call_cost: float) -> DistinctTokens | None:
-    """Verification, whose calls cost nothing, shares even a single token."""
-    if set(batch.inputs) - {"input_ids", "attention_mask", "labels"}:
+def distinct_tokens(batch: Batch) -> DistinctTokens | None:
+    """Returns None unless some sequences share a prefix."""
+    lengths, has_no_gaps = _extents(batch)
+    if not has_no_gaps or set(batch.inputs) - {"input_ids", "attention_mask", "labels", FIRST_PASS}:
         return None  # With positions or images of their own, equal ids need not have equal states.
     distinct = DistinctTokens.of(batch.host["input_ids"].numpy(), lengths)
-    return distinct if len(distinct.places) < lengths.sum() * (_MOST_DISTINCT if call_cost else 1) else None
+    return distinct if len(distinct.places) < lengths.sum() else None
 
 
 def _read(

@@ -14,7 +14,7 @@ from safetrain.models.memory import is_out_of_memory, release_memory
 from safetrain.strategies.base import Strategy, batch_norms
 from safetrain.tasks.core.batch import IGNORED, Batch
 from safetrain.training.fast_paths.measurement import Measurement, Pass, measure
-from safetrain.training.fast_paths.paths import DESCRIPTIONS, FastPaths
+from safetrain.training.fast_paths.paths import DESCRIPTIONS, FastPaths, distinct_tokens
 from safetrain.training.fast_paths.target_head import measure_transform
 from safetrain.training.job import Job
 
@@ -85,8 +85,7 @@ class Verifier:
         batch = self._collate(rows)
         # A row at a time, each padded as in the batch, takes no more memory than the packed rows do.
         reference = self._reference(Pass(batch.split(2), self._chosen, autocast=True, backward=self._trains))
-        first_ids = batch.inputs["input_ids"][:, 0]
-        if len(first_ids.unique()) == len(first_ids):
+        if candidates.shared_prefixes and distinct_tokens(batch) is None:
             candidates = replace(candidates, shared_prefixes=False)  # These rows could not show it to be wrong.
         for name in _ON_LONG_ROWS:
             if self._is_due(name, candidates):
