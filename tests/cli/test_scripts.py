@@ -16,7 +16,7 @@ from tests.support.programs import SAFETRAIN, finish, free_port, rank_process, s
 
 pytestmark = pytest.mark.slow
 
-OURS = ("step ", "validation at ", "finished; ")
+OURS = ("step ", "validation at ", "validation:  ", "finished; ")
 LAUNCH = Path(__file__).parents[2] / "launch"
 # Slurm's srun, as far as the script needs it: the command once for each node.
 SRUN = """#!/usr/bin/env bash

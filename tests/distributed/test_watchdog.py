@@ -69,12 +69,10 @@ def test_real_launchers_end_with_the_right_rank_and_no_process_left(arguments, j
     argv, folder = arguments([*job, ENDLESS, "nproc=2"])
     program = SAFETRAIN if launcher == "nproc" else torchrun()
     allowed = PROMPTLY + (LIMIT if number == signal.SIGSTOP else 0)
-    # A stopped rank cannot heed SIGTERM, so torchrun waits this long before it kills.
-    grace = 5 if (launcher, number) == ("torchrun", signal.SIGSTOP) else 0
+    # A stopped rank cannot heed SIGTERM, so torchrun waits out its own 30 s before it kills.
+    grace = 30 if (launcher, number) == ("torchrun", signal.SIGSTOP) else 0
 
-    with started(
-        [*program, *argv], env=os.environ | ({"PET_SHUTDOWN_TIMEOUT": str(grace)} if grace else {})
-    ) as process:
+    with started([*program, *argv]) as process:
         members = wait_for_steps(process, folder)
         rank_process(members, 1).send_signal(number)
         injected = time.time()

@@ -56,5 +56,6 @@ def test_a_run_that_learns_nothing_says_so(safetrain, tmp_path):
         f"model={model}", f"data={data}", "train.max_steps=60", "train.lr=1e-11", "checks.dry_run=false"
     )
 
-    assert {"loss-at-chance", "predictions-collapsed", "updates-round-away"} == set(outcome.expect(0).codes)
+    expected = {"loss-at-chance", "predictions-collapsed", "updates-round-away", "baseline-not-beaten"}
+    assert set(outcome.expect(0).codes) == expected
     assert outcome.output.count("warning[loss-at-chance]") == 1

@@ -100,7 +100,8 @@ class InTable(Rule):
 
     def detail(self, value: int, context: int) -> str:
         place = f" at position {context}" if context >= 0 else ""
-        return f"has {value}{place}; the model takes 0 to {self.bound.limit - 1}"
+        table = _KINDS[self.role][2] if self.role in _KINDS else "table"
+        return f"has {value}{place}; the {table} has {self.bound.limit} ids, 0 to {self.bound.limit - 1}"
 
 
 @dataclass(frozen=True)
