@@ -62,7 +62,7 @@ def images(count, folder="pictures"):
     return folder
 
 
-def audio_clips(count, folder="audio_clips", rate=16000):
+def audio_clips(count, folder="sounds", rate=16000):
     for i in range(count):
         (path := Path(folder, ["low", "high"][i % 2], f"{i:02}.wav")).parent.mkdir(parents=True, exist_ok=True)
         seconds = np.arange(int(rate * (0.1 + 0.02 * (i % 3)))) / rate

@@ -80,10 +80,10 @@ def test_a_clip_too_short_to_mask_trains_and_a_long_one_is_cut(safetrain, tmp_pa
     config = models.wav2vec2_config(mask_time_prob=0.1, mask_time_length=10)
     folder = models.save(tmp_path / "own", hf.Wav2Vec2Model, config, hf.Wav2Vec2FeatureExtractor())
     jobs.audio_clips(6)
-    soundfile.write("audio_clips/low/short.wav", np.ones((200, 2)) / 2, 16000)
+    soundfile.write("sounds/low/short.wav", np.ones((200, 2)) / 2, 16000)
     command = [
         f"model={folder}",
-        "data=audio_clips",
+        "data=sounds",
         "data.validation_fraction=0",
         "data.max_seconds=0.13",
         "train.epochs=1",
