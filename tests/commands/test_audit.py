@@ -10,6 +10,8 @@ from safetrain.commands.auditing.bag_of_words import bag_of_words_probabilities,
 from safetrain.commands.auditing.duplicates import near_duplicates
 from tests.support import jobs, rows
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["audit.folds=3", "train.lr=2e-2", "train.max_steps=25", "train.batch_size=16", "checks.dry_run=false"]
 
 
@@ -94,7 +96,6 @@ def test_a_wrong_tag_is_found_with_its_word(safetrain, char_bert):
     ]
 
 
-@pytest.mark.slow
 def test_two_ranks_audit_a_mixture_as_one_does(safetrain, on_ranks, trainable_bert):
     files = [rows.write_csv(Path(f"{seed}.csv"), rows.labelled(15, seed=seed)) for seed in range(2)]
     command = [

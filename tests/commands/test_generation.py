@@ -10,6 +10,8 @@ import transformers as hf
 from tests.support import faults, models, rows
 from tests.support.jobs import exported
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["checks.dry_run=false", "checkpoint.keep=0"]
 SUMS = [{"prompt": f"{'so ' * (i % 4)}{i % 3} and {i}", "completion": f"it is {i % 3}"} for i in range(40)]
 
@@ -127,7 +129,6 @@ def test_runs_that_answered_other_prompts_or_trained_other_tokens_are_not_compar
         assert "different prompts or tokens" in safetrain("compare", *runs, f"eval.metric={metric}").expect(3).output
 
 
-@pytest.mark.slow
 def test_answers_that_fail_on_one_rank_do_not_fail_a_run_that_did_not_ask_for_them(on_ranks, job):
     run = on_ranks(*job, "train.max_steps=1", *QUICK, prepare=faults.break_generation).expect(0)
 
