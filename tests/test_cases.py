@@ -10,6 +10,8 @@ from tests.support import models, rows
 from tests.support.models import VOCAB
 from tests.support.reference import padded
 
+pytestmark = pytest.mark.slow
+
 BAD = 137
 OVERRUN = (IndexError, RuntimeError)
 OVERRUN_TEXT = "out of range|out of bounds|expanded size|must match the size"

@@ -8,6 +8,8 @@ from safetrain.cli.sweep_ranking import ranked_settings, summary_of
 from safetrain.findings.render.pages import sweep_page
 from tests.support import rows
 
+pytestmark = pytest.mark.slow
+
 COMMON = ["train.max_steps=40", "train.batch_size=16", "checks.dry_run=false", "checkpoint.keep=0", "device=cpu"]
 SETTINGS = {
     "idle": ["train.lr=0.0"],

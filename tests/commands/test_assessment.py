@@ -12,6 +12,8 @@ from sklearn import metrics
 from safetrain.commands.assessment import assess
 from tests.support import rows
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["checks.dry_run=false", "checkpoint.keep=0"]
 LEARNS = ["train.lr=2e-2", "train.max_steps=25", "train.batch_size=16", *QUICK]
 

@@ -10,6 +10,8 @@ from safetrain.commands.preflight import stages
 from safetrain.models import weights
 from safetrain.training import loop
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(bert, reviews):

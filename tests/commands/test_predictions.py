@@ -7,6 +7,8 @@ from sklearn import metrics
 
 from tests.support import rows
 
+pytestmark = pytest.mark.slow
+
 FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(A1)", "\t=1", " =1", "\uff1d1"]
 
 
