@@ -55,6 +55,26 @@ def test_text_stays_text_and_lines_stay_true(name, delimiter, encoding):
     assert records == list(zip([2, 3, 4, 5, 6, 8], TABLE, strict=True))
 
 
+@pytest.mark.parametrize("separator", [", ", "; ", ",   "])
+@pytest.mark.parametrize("title", ["", "Export of May\n"])
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [("good", "good"), ('"good"', "good"), ('"so,so; fine"', "so,so; fine"), ('" kept"', " kept"), ("it's", "it's")],
+)
+def test_spaces_typed_after_each_separator_are_no_part_of_a_cell(separator, title, typed, text):
+    lines = [separator.join(cells) for cells in [("label", "text"), ("a", typed), ("b", "bad")]]
+
+    records = read(title + "\n".join(lines))
+
+    assert [cells for _, cells in records] == [{"label": "a", "text": text}, {"label": "b", "text": "bad"}]
+
+
+def test_completions_keep_their_first_space_under_a_header_that_has_none():
+    records = read("prompt,completion\none, two\nthree, four\n")
+
+    assert [cells["completion"] for _, cells in records] == [" two", " four"]
+
+
 @st.composite
 def dialects(draw):
     delimiter = draw(st.sampled_from(",;\t|"))

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from safetrain.data.readers.bounds import CELL_CHARACTERS
@@ -24,11 +24,19 @@ SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*')
 class Dialect:
     delimiter: str
     quote: str | None = '"'
+    skips_spaces: bool = False
 
     def reader(self, lines: Iterable[str]) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), CELL_CHARACTERS))
         quoting: Any = csv.QUOTE_NONE if self.quote is None else csv.QUOTE_MINIMAL
-        return csv.reader(lines, delimiter=self.delimiter, quotechar=self.quote, quoting=quoting, strict=True)
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quotechar=self.quote,
+            quoting=quoting,
+            skipinitialspace=self.skips_spaces,
+            strict=True,
+        )
 
 
 def sample_lines(file: TextFile) -> list[str]:
@@ -59,7 +67,7 @@ def find_dialect(file: TextFile, options: ReadingOptions, usual_delimiter: str) 
     dialect = _with_quoting(delimiter, lines, options)
     # Apostrophes pair up by chance far more often than double quotes do.
     is_doubtful = dialect.quote == "'" and options.quote is None and not lines[0].startswith("'")
-    if is_doubtful and _fit(_records(Dialect(delimiter), lines)) == 1:
+    if is_doubtful and _fit(_records(replace(dialect, quote='"'), lines)) == 1:
         fix = f"""{override("data.quote", "'")} if they enclose cells, or {override("data.quote", '"')}"""
         raise file.unreadable(1, "has apostrophes that may be quotes or text", fix)
     return dialect
@@ -94,17 +102,27 @@ def _find_delimiter(file: TextFile, lines: list[str], options: ReadingOptions, u
     return best[0] if best else usual
 
 
+def _has_spaced_header(delimiter: str, lines: list[str], options: ReadingOptions) -> bool:
+    """Only a header can show that spaces belong to the separator: a completion may well begin with one."""
+    for cells in _records(Dialect(delimiter, None), lines[:_TOP_ROWS]):
+        names = [cell.strip().strip("\"'") for cell in cells]
+        if len(cells) > 1 and (names_columns(names) or set(names) & set(options.expected_columns)):
+            return all(cell.startswith(" ") for cell in cells[1:])
+    return False
+
+
 def _with_quoting(delimiter: str, lines: list[str], options: ReadingOptions) -> Dialect:
+    dialect = Dialect(delimiter, skips_spaces=_has_spaced_header(delimiter, lines, options))
     if options.quote is not None:
-        return Dialect(delimiter, None if options.quote == "none" else options.quote)
-    text = "".join(lines)
-    double, single = (_Quoting.of(text, delimiter, quote) for quote in "\"'")
+        return replace(dialect, quote=None if options.quote == "none" else options.quote)
+    double, single = (_Quoting.of("".join(lines), replace(dialect, quote=quote)) for quote in "\"'")
     if not single.stray and single.is_deliberate and (double.stray or not double.enclosed or single.holds_other):
-        return Dialect(delimiter, "'")
+        return replace(dialect, quote="'")
     # Quotes that no CSV writer would produce, in a table that is regular without them, are only text.
-    if double.stray and not double.is_habitual and _fit(_records(Dialect(delimiter, None), lines)) == 1:
-        return Dialect(delimiter, None)
-    return Dialect(delimiter)
+    unquoted = replace(dialect, quote=None)
+    if double.stray and not double.is_habitual and _fit(_records(unquoted, lines)) == 1:
+        return unquoted
+    return dialect
 
 
 @dataclass(frozen=True)
@@ -118,11 +136,13 @@ class _Quoting:
     holds_other: bool
 
     @classmethod
-    def of(cls, text: str, delimiter: str, quote: str) -> "_Quoting":
-        ends = re.escape(delimiter) + r"\r\n"
+    def of(cls, text: str, dialect: Dialect) -> "_Quoting":
+        quote = dialect.quote or ""
+        ends = re.escape(dialect.delimiter) + r"\r\n"
+        spaces = " *+" if dialect.skips_spaces else ""
         # The sample may end inside a cell.
         close = rf"{quote}(?![^{ends}])" + (r"|\Z" if len(text) > _SAMPLE_CHARACTERS else "")
-        cells = re.findall(rf"{quote}((?:[^{quote}]++|{quote}{{2}})*+)(?:{close})|([^{ends}]+)", text)
+        cells = re.findall(rf"{spaces}{quote}((?:[^{quote}]++|{quote}{{2}})*+)(?:{close})|([^{ends}]+)", text)
         enclosed = [inside for inside, bare in cells if not bare]
         needed = sum(re.search(f"[{ends}{quote}]", inside) is not None for inside in enclosed)
         holds_other = any('"' in inside for inside in enclosed)

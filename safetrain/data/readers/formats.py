@@ -104,6 +104,7 @@ def _open(location: Location, options: ReadingOptions) -> Source:
     dialect = find_dialect(file, options, "\t" if kind == "tsv" else ",")
     traits = [{",": "CSV", "\t": "TSV"}.get(dialect.delimiter, f"cells split at {dialect.delimiter!r}")]
     traits += {'"': [], None: ["quotes are text"]}.get(dialect.quote, [f"quoted with {dialect.quote}"])
+    traits += ["spaces after the separator"] if dialect.skips_spaces else []
     lines = partial(read_delimited, file, dialect, options.quote is not None)
     return replace(_from_table(path, key, traits, lines, options, notes), kind="csv")
 
