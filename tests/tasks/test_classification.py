@@ -115,6 +115,8 @@ def test_a_trained_head_keeps_its_order_of_classes(prepared, tmp_path, reviews):
     [
         (["a"], "suspicious-labels", "error"),
         (["Spam", "spam ", "ham"], "suspicious-labels", "warning"),
+        (["\x1b[31mspam\x1b[0m", "spam", "ham"], "suspicious-labels", "warning"),
+        (["spam\u200b", "spam", "ham"], "suspicious-labels", "warning"),
         ([f"id{i}" for i in range(90)], "suspicious-labels", "error"),
         ([i / 7 for i in range(30)], "task-mismatch", "error"),
     ],

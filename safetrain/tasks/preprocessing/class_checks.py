@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from rich.text import Text
 
 from safetrain.data.rows import Mask, Rows
 from safetrain.data.violations import Cause, Violation, violations_at
@@ -95,10 +96,17 @@ def doubtful_classes(splits: Mapping[str, Rows], classes: Classes) -> list[Findi
     return [*_lookalikes(classes), *_untrained(splits, classes)]
 
 
+def _plain_spelling(name: str) -> str:
+    """Without letter case, a last full stop, and what cannot be seen: colour codes and zero-width characters."""
+    uncoloured = Text.from_ansi(" ".join(name.split())).plain
+    visible = "".join(character for character in uncoloured if unicodedata.category(character) != "Cf")
+    return " ".join(unicodedata.normalize("NFKC", visible).casefold().split()).rstrip(".")
+
+
 def _lookalikes(classes: Classes) -> list[Finding]:
     spellings = defaultdict(list)
     for name in classes.names:
-        spellings[" ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")].append(repr(name))
+        spellings[_plain_spelling(name)].append(repr(name))
     alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
     message = (
         f"some labels differ only in case or in how they are typed, and count as separate classes: {listed(alike, 3)}"
