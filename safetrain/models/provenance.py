@@ -17,6 +17,15 @@ def saved_config(model: HfModel) -> dict[str, Any]:
     return dict(json.loads(path.read_text(encoding="utf-8"))) if path else {}
 
 
+def saved_vocab_size(model: HfModel) -> int | None:
+    """A composite model has it in the config of its text model."""
+    saved = saved_config(model)
+    text = model.config.get_text_config()
+    nested = (saved[name] for name in saved if getattr(model.config, name, None) is text)
+    size: int | None = next(nested, saved).get("vocab_size")
+    return size
+
+
 def saved_names(model: HfModel) -> list[str]:
     index = _local_file(model, "model.safetensors.index.json")
     if index:

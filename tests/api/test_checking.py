@@ -304,6 +304,22 @@ def test_the_validated_collator_gives_the_same_batches_or_the_row():
     assert caught.value.report.findings[0].code == "token-id-out-of-range"
 
 
+@pytest.mark.parametrize("is_frozen", [True, False])
+@pytest.mark.parametrize(
+    ("name", "auto_class"), [("llama", hf.AutoModelForCausalLM), ("llava", hf.AutoModelForImageTextToText)]
+)
+def test_a_used_row_that_is_new_and_frozen_is_refused(request, name, auto_class, is_frozen):
+    model = auto_class.from_pretrained(request.getfixturevalue(name))
+    added = model.get_input_embeddings().num_embeddings
+    model.resize_token_embeddings(added + 1, mean_resizing=False)
+    model.get_input_embeddings().requires_grad_(not is_frozen)
+    data = [{"input_ids": [5, 6 + i, added, 7], "labels": [5, 6 + i, added, 7]} for i in range(8)]
+
+    report = safetrain.check(model, data, collator=hf.default_data_collator)
+
+    assert named(report) == [("untrained-new-weights", [])] * is_frozen
+
+
 def test_the_validated_collator_follows_a_resize():
     model = bert()
     collate = safetrain.ValidatedCollator(padded, model)

@@ -14,7 +14,7 @@ from safetrain.findings import Finding
 from safetrain.findings.text import counted, listed
 from safetrain.library_internals import was_loaded
 from safetrain.models.calling import loss_of
-from safetrain.models.provenance import saved_config
+from safetrain.models.provenance import saved_vocab_size
 
 
 def frozen_findings(checked: CheckedModel, batch: NamedBatch, highest_id: int = 0) -> list[Finding]:
@@ -53,7 +53,7 @@ def _frozen_new_weights(checked: CheckedModel, batch: NamedBatch) -> list[Findin
 
 def _frozen_new_rows(model: nn.Module, highest_id: int) -> list[Finding]:
     for core in cores_of(model)[:1] if highest_id else ():
-        had = saved_config(core).get("vocab_size")
+        had = saved_vocab_size(core)
         if (
             had
             and highest_id >= had

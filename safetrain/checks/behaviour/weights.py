@@ -111,7 +111,7 @@ def _left_out_of_adapter(model: nn.Module) -> list[Finding]:
     adapted: Any = next((module for module in model.modules() if _is_peft(module)), None)
     if adapted is None:
         return []
-    # What peft saves stands under the adapter's name, and it saves a table that was resized.
+    # What peft saves stands under the adapter's name, and it saves a table whose top-level vocab_size has changed.
     marks = [f".{name}" for name in adapted.peft_config] + ["prompt_encoder"]
     cores = [
         core
