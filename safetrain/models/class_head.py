@@ -2,6 +2,7 @@
 
 import copy
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -67,10 +68,23 @@ class ClassMatch:
         return [Finding("classes-changed", "note", "; ".join(parts), fix)]
 
     def fill(self, model: HfModel, saved: Mapping[str, Tensor]) -> None:
-        """A new class starts as the mean of the saved ones, so that it wins no row before it is trained."""
         for name, old in saved.items():
-            rows = [old.mean(dim=0) if row is None else old[row] for row in self.rows]
+            pairs = zip(self.names, self.rows, strict=True)
+            rows = [_new_row(label, old) if row is None else old[row] for label, row in pairs]
             model.get_parameter(name).data = torch.stack(rows)
+
+
+def _new_row(label: str, saved: Tensor) -> Tensor:
+    """Near the mean of the saved rows, so that the old classes keep their predictions.
+
+    At the mean itself, no hidden state could give the new class the highest logit, and it would be slow to learn.
+    """
+    mean = saved.mean(dim=0)
+    if mean.dim() == 0:
+        return mean
+    # Every rank draws the same row, and a class that is added later draws another.
+    generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))
+    return mean + _USUAL_INITIALIZER_RANGE * torch.randn(mean.shape, generator=generator).to(mean)
 
 
 def _row_of(name: str, saved: list[str]) -> int | None:

@@ -58,8 +58,19 @@ def test_each_class_keeps_its_row_by_name(safetrain, first, classes, message):
 
     before, after = head_rows(first), head_rows(outcome)
     assert outcome.finding("classes-changed")["message"] == message
-    torch.testing.assert_close(after.pop("a"), torch.stack(list(before.values())).mean(0))
+    offset = after.pop("a") - torch.stack(list(before.values())).mean(0)
+    assert (offset[:-1].std(), offset[-1]) == (pytest.approx(0.02, rel=0.4), pytest.approx(0, abs=1e-6))
     torch.testing.assert_close(after, {name: before[name] for name in classes[:-1]}, rtol=0, atol=0)
+
+
+def test_new_classes_start_where_each_can_have_the_highest_logit_and_alike_in_every_run(safetrain, first):
+    job = [f"model={first.model}", data_of((*SIX, "a", "z")), *UNMOVED]
+
+    head, again = (safetrain(*job).expect(0).weights["classifier.weight"] for _ in range(2))
+
+    hidden_states = torch.linalg.pinv(head).T
+    assert (hidden_states @ head.T).argmax(dim=1).tolist() == list(range(8))
+    assert torch.equal(head, again)
 
 
 def test_a_head_of_the_same_width_for_other_classes_starts_again(safetrain, first):
