@@ -12,6 +12,8 @@ import safetrain as package
 from tests.support import models, rows
 from tests.support.models import PAD, START
 
+pytestmark = pytest.mark.slow
+
 BAD = 7
 
 

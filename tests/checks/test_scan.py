@@ -11,6 +11,8 @@ from safetrain.tasks.masked_lm import MaskedLM
 from tests.support import models, rows
 from tests.support.reference import padded
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def check(safetrain, bert, tmp_path):

@@ -55,6 +55,7 @@ def test_paths_need_no_quoting(tmp_path, name):
     assert config_of(f"data={name}").data.path == name
 
 
+@pytest.mark.slow
 @given(st.text("ab \\'\",:=[](){}é#*", min_size=1).map(lambda text: f"x{text}"))
 def test_text_settings_arrive_as_typed(text):
     assert compose([f"data.prefix={text}"], NO_FILE)["data"]["prefix"] == text

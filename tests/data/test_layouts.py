@@ -12,6 +12,8 @@ import transformers as hf
 from tests.support import models, rows
 from tests.support.shell import split_by_shell
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = Path(__file__).parent / "layouts"
 SETTING = r"[\w.]+=(?:'[^']*'|[^\s,]+)"
 FIRST = "The ladder works well and arrived early."
@@ -96,7 +98,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", CASES)
 def test_every_printed_fix_ends_as_the_file_was_meant(safetrain, readers, name, seed):
     typed, task, count, columns, labels = CASES[name]
@@ -165,7 +167,6 @@ def test_labels_must_have_as_many_lines_as_the_text(safetrain, readers):
     assert "aligned_text.txt goes on after labels.txt has ended" in safetrain("prepare", *job).expect(3).output
 
 
-@pytest.mark.slow
 def test_spans_are_learnt_and_predicted_as_spans(safetrain, readers):
     path = LAYOUTS / "character_spans.jsonl"
     job = ["train.lr=2e-2", "train.max_steps=200", "train.batch_size=16", "data.validation_fraction=0"]

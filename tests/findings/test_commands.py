@@ -27,6 +27,7 @@ def pasted(*printed):
     return compose(["model=m", "data=d", *split_by_shell(line)], ConfigFile())["data"]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(texts, texts, st.lists(texts, min_size=1, max_size=3))
 @example("a", "b", AWKWARD)

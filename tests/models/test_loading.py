@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import models, rows
 
+pytestmark = pytest.mark.slow
+
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):

@@ -10,6 +10,8 @@ import transformers as hf
 
 from tests.support import jobs, models, rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_folders_tables_bytes_and_names_give_the_same_rows(prepared, vit):
     files = sorted(Path(jobs.images(6)).rglob("*.png"))

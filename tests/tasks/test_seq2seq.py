@@ -4,6 +4,8 @@ import transformers as hf
 
 from tests.support import models, rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_scores_are_sacrebleus_on_what_the_export_generates(safetrain, marian, tmp_path):
     data = [{"source": f"w{i % 4} w9", "target": f"w{10 + i % 4} w20 w21 w22 w23 w24"} for i in range(64)]

@@ -9,6 +9,8 @@ from safetrain.tasks.classification import Classification
 from safetrain.tasks.core.base import BaseTask
 from tests.support import models, rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_metric_code_is_rehearsed(safetrain, bert, reviews, monkeypatch):
     monkeypatch.setattr(Classification, "score_split", lambda *_: 1 / 0)
@@ -74,7 +76,6 @@ def test_an_index_computed_from_two_inputs_is_caught_without_weights(safetrain, 
     assert [example["line"] for example in finding["examples"]] == [8]
 
 
-@pytest.mark.slow
 def test_unused_parameters_are_noted_and_do_not_stop_ddp(on_ranks, tmp_path, reviews):
     config = models.bert_config(is_decoder=True, add_cross_attention=True)
     folder = models.save(tmp_path / "bert", hf.BertModel, config, models.tokenizer())

@@ -13,6 +13,8 @@ from safetrain.training.fast_paths import chunked_loss
 from safetrain.training.memory import less_memory
 from tests.support import jobs, models, rows
 
+pytestmark = pytest.mark.slow
+
 MOST_TOKENS = 100
 
 
@@ -38,7 +40,6 @@ def job(bert):
     return [f"model={bert}", f"data={train}", f"data.validation={validation}", "train.max_steps=1", "device=cpu"]
 
 
-@pytest.mark.slow
 def test_a_sharded_run_whose_validation_would_not_fit_is_refused(on_ranks, job):
     command = [*job, "strategy=fsdp", "train.micro_batch_tokens=200"]
 
