@@ -136,7 +136,6 @@ class TestBMarianTranslation:
         assert_names(outcome.refused("sequence-too-long"), outcome, column, 513, "the limit is 512", line=BAD + 1)
         assert_fix_trains(safetrain, command, outcome, "sequence-too-long")
 
-    @pytest.mark.slow
     def test_four_ranks_refuse_and_one_rank_prints(self, on_ranks, command, tmp_path):
         self.write(tmp_path, "en")
 

@@ -80,7 +80,8 @@ def _new_row(label: str, saved: Tensor) -> Tensor:
     At the mean itself, no hidden state could give the new class the highest logit, and it would be slow to learn.
     """
     mean = saved.mean(dim=0)
-    if mean.dim() == 0:
+    is_bias = saved.dim() == 1
+    if is_bias:
         return mean
     # Every rank draws the same row, and a class that is added later draws another.
     generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))

@@ -1,4 +1,4 @@
-"""How a delimited file is written: its separator and its quoting."""
+"""How a delimited file is written: its separator, the spaces after it, and its quoting."""
 
 import csv
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from safetrain.data.readers.bounds import CELL_CHARACTERS
 from safetrain.data.readers.decoding import TextFile
 from safetrain.data.readers.options import ReadingOptions
-from safetrain.data.readers.table import is_blank, names_columns
+from safetrain.data.readers.table import count_column_names, is_blank, names_columns
 from safetrain.findings.commands import override
 
 _SEPARATORS = ("\t", ",", ";", "|")
@@ -64,7 +64,7 @@ def find_dialect(file: TextFile, options: ReadingOptions, usual_delimiter: str) 
     hint = SEPARATOR_HINT.fullmatch(lines[0]) if lines else None
     lines = lines[bool(hint) if options.skip_lines == "auto" else options.skip_lines :]
     delimiter = options.separator or (hint[1] if hint else _find_delimiter(file, lines, options, usual_delimiter))
-    dialect = _with_quoting(delimiter, lines, options)
+    dialect = _dialect_with(delimiter, lines, options)
     # Apostrophes pair up by chance far more often than double quotes do.
     is_doubtful = dialect.quote == "'" and options.quote is None and not lines[0].startswith("'")
     if is_doubtful and _fit(_records(replace(dialect, quote='"'), lines)) == 1:
@@ -91,7 +91,7 @@ def _fit(records: list[list[str]]) -> float:
 
 
 def _find_delimiter(file: TextFile, lines: list[str], options: ReadingOptions, usual: str) -> str:
-    tables = {each: _records(_with_quoting(each, lines, options), lines) for each in _SEPARATORS}
+    tables = {each: _records(_dialect_with(each, lines, options), lines) for each in _SEPARATORS}
     # A header of known names settles it, however many rows below it are malformed.
     named = {each: max(map(names_columns, records[:_TOP_ROWS]), default=0) for each, records in tables.items()}
     scores = {each: (named[each] > 1, _fit(records)) for each, records in tables.items()}
@@ -106,16 +106,17 @@ def _has_spaced_header(delimiter: str, lines: list[str], options: ReadingOptions
     """Only a header can show that spaces belong to the separator: a completion may well begin with one."""
     for cells in _records(Dialect(delimiter, None), lines[:_TOP_ROWS]):
         names = [cell.strip().strip("\"'") for cell in cells]
-        if len(cells) > 1 and (names_columns(names) or set(names) & set(options.expected_columns)):
+        if len(cells) > 1 and count_column_names(names, options):
             return all(cell.startswith(" ") for cell in cells[1:])
     return False
 
 
-def _with_quoting(delimiter: str, lines: list[str], options: ReadingOptions) -> Dialect:
+def _dialect_with(delimiter: str, lines: list[str], options: ReadingOptions) -> Dialect:
     dialect = Dialect(delimiter, skips_spaces=_has_spaced_header(delimiter, lines, options))
     if options.quote is not None:
         return replace(dialect, quote=None if options.quote == "none" else options.quote)
-    double, single = (_Quoting.of("".join(lines), replace(dialect, quote=quote)) for quote in "\"'")
+    text = "".join(lines)
+    double, single = (_Quoting.of(text, dialect, quote) for quote in "\"'")
     if not single.stray and single.is_deliberate and (double.stray or not double.enclosed or single.holds_other):
         return replace(dialect, quote="'")
     # Quotes that no CSV writer would produce, in a table that is regular without them, are only text.
@@ -136,8 +137,7 @@ class _Quoting:
     holds_other: bool
 
     @classmethod
-    def of(cls, text: str, dialect: Dialect) -> "_Quoting":
-        quote = dialect.quote or ""
+    def of(cls, text: str, dialect: Dialect, quote: str) -> "_Quoting":
         ends = re.escape(dialect.delimiter) + r"\r\n"
         spaces = " *+" if dialect.skips_spaces else ""
         # The sample may end inside a cell.

@@ -68,6 +68,11 @@ def names_columns(cells: list[str]) -> int:
     return len({normalised(cell) for cell in cells if len(cell) < 40} & KNOWN_NAMES)
 
 
+def count_column_names(cells: list[str], options: ReadingOptions) -> int:
+    """The usual column names among the cells, plus those that the user's settings name."""
+    return names_columns(cells) + sum(cell.strip() in options.expected_columns for cell in cells)
+
+
 def find_table(
     path: Path, lines: Callable[[int], Iterator[Line]], options: ReadingOptions
 ) -> tuple[Table, list[Finding]]:
@@ -93,8 +98,7 @@ def _count_titles(path: Path, sample: list[Line], options: ReadingOptions) -> in
     """Rows above a clear header are titles. Above anything else they may be data, so the user is asked."""
     records = [cells for _, cells in sample]
     top = records[:_TITLE_ROWS]
-    asked = set(options.expected_columns)
-    named = [names_columns(cells) + sum(cell.strip() in asked for cell in cells) for cells in top]
+    named = [count_column_names(cells, options) for cells in top]
     if named[0] and (named[0] > 1 or len(top[0]) > 1) and named[0] == max(named):
         return 0
     if max(named) > 1 and options.header is not False:

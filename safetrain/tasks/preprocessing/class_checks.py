@@ -98,6 +98,7 @@ def doubtful_classes(splits: Mapping[str, Rows], classes: Classes) -> list[Findi
 
 def _plain_spelling(name: str) -> str:
     """Without letter case, a last full stop, and what cannot be seen: colour codes and zero-width characters."""
+    # `from_ansi` would drop all that comes before a carriage return.
     uncoloured = Text.from_ansi(" ".join(name.split())).plain
     visible = "".join(character for character in uncoloured if unicodedata.category(character) != "Cf")
     return " ".join(unicodedata.normalize("NFKC", visible).casefold().split()).rstrip(".")
