@@ -69,6 +69,20 @@ def test_spaces_typed_after_each_separator_are_no_part_of_a_cell(separator, titl
     assert [cells for _, cells in records] == [{"label": "a", "text": text}, {"label": "b", "text": "bad"}]
 
 
+@pytest.mark.parametrize("title", ["", "Export, May\n"])
+@pytest.mark.parametrize("separator", [",", ", "])
+@pytest.mark.parametrize(("text", "label"), [("Blurb", "Our Verdict"), ("blurb", "our_verdict")])
+def test_settings_point_out_the_header_in_any_spelling_that_finds_their_columns(title, separator, text, label):
+    lines = [separator.join(cells) for cells in [("Our Verdict", "Blurb"), ("a", "good"), ("b", "bad")]]
+
+    records = read(title + "\n".join(lines), text=text, label=label)
+
+    assert [cells for _, cells in records] == [
+        {"Our Verdict": "a", "Blurb": "good"},
+        {"Our Verdict": "b", "Blurb": "bad"},
+    ]
+
+
 def test_completions_keep_their_first_space_under_a_header_that_has_none():
     records = read("prompt,completion\none, two\nthree, four\n")
 

@@ -70,7 +70,12 @@ def names_columns(cells: list[str]) -> int:
 
 def count_column_names(cells: list[str], options: ReadingOptions) -> int:
     """The usual column names among the cells, plus those that the user's settings name."""
-    return names_columns(cells) + sum(cell.strip() in options.expected_columns for cell in cells)
+    return names_columns(cells) + _count_expected(cells, options)
+
+
+def _count_expected(cells: list[str], options: ReadingOptions) -> int:
+    expected = {normalised(name) for name in options.expected_columns}
+    return sum(normalised(cell) in expected for cell in cells)
 
 
 def find_table(
@@ -125,7 +130,7 @@ def _count_titles(path: Path, sample: list[Line], options: ReadingOptions) -> in
 def _has_header(records: list[list[str]], options: ReadingOptions) -> bool | None:
     first = [cell.strip() for cell in records[0]]
     body = [record for record in records[1:] if len(record) >= len(first)]
-    if {normalised(name) for name in set(options.expected_columns)} & {normalised(cell) for cell in first}:
+    if _count_expected(first, options):
         return True
     votes = {_vote(cell, [record[i].strip() for record in body]) for i, cell in enumerate(first) if cell} - {None}
     named = [normalised(cell) in KNOWN_NAMES for cell in first]
